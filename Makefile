@@ -1,0 +1,56 @@
+# `make help` lists the targets.
+VERSION ?= $(shell sed -n 's/^var Version = "\(.*\)"/\1/p' internal/version/version.go)
+LDFLAGS := -s -w -X github.com/cnimux/cnimux/internal/version.Version=$(VERSION)
+GOBUILD := CGO_ENABLED=0 go build -trimpath -ldflags '$(LDFLAGS)'
+GOTEST := go test -count=1
+TAGS := nomad,cilium,vm,soak,dist,bench
+
+.PHONY: build demo test test-race test-soak test-nomad test-cilium test-vm fuzz bench lint clean help
+
+build: ## build bin/cnimux and bin/cnimuxctl
+	$(GOBUILD) -o bin/ ./plugins/cnimux ./cmd/cnimuxctl
+
+demo: build ## attach two networks to a throwaway namespace and show them
+	@examples/demo.sh
+
+test: ## unit tests, and e2e tests on real namespaces and plugins
+	$(GOTEST) -timeout 20m ./...
+
+test-race: ## the routing and fault tests again, under the race detector
+	$(GOTEST) -race ./internal/... ./pkg/...
+	CNIMUX_RACE=1 $(GOTEST) -timeout 20m ./e2e
+
+test-soak: ## kill ADD and DEL at 200 points
+	$(GOTEST) -timeout 30m -tags soak -run Soak ./e2e
+
+test-nomad: ## real Nomad 1.11.3 and 1.6.3, and Consul
+	$(GOTEST) -timeout 30m -tags nomad ./e2e/nomad
+
+test-cilium: ## real Cilium, etcd and Nomad; the first run builds the agent
+	e2e/fixture cilium >/dev/null
+	$(GOTEST) -timeout 30m -tags cilium -parallel 1 ./e2e/cilium
+
+test-vm: ## vlan and ipvlan, on Debian's kernel under qemu
+	$(GOTEST) -timeout 30m -tags vm ./e2e/vm
+
+fuzz: ## fuzz each parser briefly, starting from its seeds
+	@set -e; for file in $$(grep -rl '^func Fuzz' --include='*_test.go' internal pkg); do \
+		for target in $$(sed -n 's/^func \(Fuzz[A-Za-z]*\).*/\1/p' $$file); do \
+			go test -run '^$$' -fuzz "^$$target$$" -fuzztime $(or $(FUZZTIME),20000x) ./$$(dirname $$file); \
+		done; \
+	done
+
+bench: ## time cnimux against calling its children directly; PEER=path adds another meta-plugin
+	CNIMUX_PEER=$(PEER) $(GOTEST) -timeout 30m -tags bench -v ./e2e/bench
+
+lint: ## go vet and golangci-lint
+	go vet -tags $(TAGS) ./...
+	"$$(e2e/fixture program golangci-lint 2.12.2)/golangci-lint" run --build-tags $(TAGS)
+
+clean: ## remove what the build made
+	rm -rf bin dist
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 14
+
+include packaging/packaging.mk
