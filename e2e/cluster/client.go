@@ -1,0 +1,154 @@
+package cluster
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/cnimux/cnimux/e2e/rig"
+)
+
+// The addresses on the link that a client gets if it is given none.
+const (
+	HostAddress    = "192.0.2.1"
+	OutsideAddress = "192.0.2.2"
+)
+
+// ClientOptions describe a client. The zero value is one on the test host.
+type ClientOptions struct {
+	Name      string   // the node's name, for constraints; by default "client"
+	Prefix    []string // a command that becomes its arguments, such as nsenter with its options
+	Interface string   // the link whose address mapped ports get; by default a new one, to Outside
+	Address   string   // the address to advertise; by default loopback
+	Server    string   // the server's address; by default the cluster's
+	Config    string   // a further file of agent configuration, which wins
+	Env       []string // further variables for the agent, and so for its plugins
+}
+
+// Client is a Nomad client with the raw_exec driver. Its API is on port 4646 of
+// its loopback, and it finds plugins in rig.BinDir and networks in rig.ConfDir.
+type Client struct {
+	ClientOptions
+	Outside *rig.Namespace // the machine at OutsideAddress, unless Interface was given
+	Process *rig.Process
+	cluster *Cluster
+}
+
+const clientConfig = `
+name      = %q
+data_dir  = %q
+bind_addr = "127.0.0.1"
+advertise {
+  http = %[3]q
+  rpc  = %[3]q
+  serf = %[3]q
+}
+client {
+  enabled           = true
+  servers           = [%q]
+  network_interface = %q
+  cpu_total_compute = 100000
+  # The test host's disk is a small tmpfs, and its logs are wanted to the end.
+  disk_total_mb            = 100000
+  gc_max_allocs            = 1000
+  gc_disk_usage_threshold  = 100
+  gc_inode_usage_threshold = 100
+  options = {
+    "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean"
+    "driver.allowlist"     = "raw_exec"
+  }
+}
+plugin "raw_exec" {
+  config { enabled = true }
+}
+`
+
+// hideCgroups takes the machine's cgroups out of the private mount table, where
+// they lie beneath the host's own /sys. Nomad then runs without any.
+const hideCgroups = `
+if grep -q ' /sys/fs/cgroup ' /proc/self/mountinfo; then
+	mkdir -p /run/sys
+	mount -n --move /sys /run/sys
+	umount -nl /sys/fs/cgroup
+	mount -n --move /run/sys /sys
+fi`
+
+// StartClient starts a client and waits until it takes jobs. Write the outer
+// conflists, and start Consul, before: Nomad looks for them as it starts.
+func (c *Cluster) StartClient(options ClientOptions) *Client {
+	c.host.Helper()
+	client := &Client{ClientOptions: options, cluster: c}
+	client.Name = cmp.Or(client.Name, "client")
+	c.clients[client.Name] = client
+	if client.Interface == "" {
+		client.Interface = "uplink0"
+		client.Outside = c.host.Peer("outside", client.Interface, OutsideAddress+"/24")
+		c.host.Sh("ip address add %s/24 dev %s", HostAddress, client.Interface)
+	}
+	config := fmt.Sprintf(clientConfig, client.Name, client.dir()+"/data",
+		cmp.Or(client.Address, "127.0.0.1"), cmp.Or(client.Server, c.Address), client.Interface)
+	if c.Version == Old {
+		config = strings.Replace(config, "disk_total_mb", "# disk_total_mb", 1) // a newer key
+		// It leaves sockets among the temporary files, which snapshots count.
+		client.Env = append([]string{"TMPDIR=" + client.dir()}, client.Env...)
+	}
+	client.Sh("%s", hideCgroups)
+	client.write("1.hcl", agentConfig+config+c.securityConfig("client"))
+	client.write("2.hcl", client.Config)
+	client.Start()
+	c.host.Eventually("the Nomad client to be ready", Patience, client.ready)
+	return client
+}
+
+func (c *Client) dir() string { return rig.Scratch + "/nomad-" + c.Name }
+
+// write goes through the prefix, since the client may have mounts of its own.
+func (c *Client) write(name, content string) {
+	c.cluster.host.Helper()
+	c.Sh("mkdir -p %[1]s; printf '%%s\\n' %[2]s >%[1]s/%[3]s", c.dir(), rig.Quote(content), name)
+}
+
+// Sh is Host.Sh under the client's prefix.
+func (c *Client) Sh(format string, args ...any) string {
+	c.cluster.host.Helper()
+	var words []string
+	for _, word := range slices.Concat(c.Prefix, []string{"sh", "-ec", fmt.Sprintf(format, args...)}) {
+		words = append(words, rig.Quote(word))
+	}
+	return c.cluster.host.Sh("%s", strings.Join(words, " "))
+}
+
+func (c *Client) ready() error {
+	nodes, _, err := c.cluster.API.Nodes().List(nil)
+	if err != nil {
+		return err
+	}
+	for _, node := range nodes {
+		if driver := node.Drivers["raw_exec"]; node.Name == c.Name && node.Status == "ready" && driver != nil && driver.Healthy {
+			return nil
+		}
+	}
+	return fmt.Errorf("%s is not among the %d nodes, or not ready", c.Name, len(nodes))
+}
+
+// Start starts the agent again after Stop. It does not wait for a server, nor
+// for the allocations, which the agent restores in the background.
+func (c *Client) Start() {
+	h := c.cluster.host
+	h.Helper()
+	argv := slices.Concat(c.Prefix, []string{"env"}, c.Env, []string{c.cluster.program(), "agent", "-config", c.dir()})
+	c.Process = h.Start(argv[0], argv[1:]...)
+	h.Eventually("the Nomad client", Patience, func() error { return holds(h.Read(c.Process.Log), "started client") })
+}
+
+// Stop ends the agent as a service manager would. Its tasks keep running.
+func (c *Client) Stop() { c.Process.Stop(syscall.SIGINT) }
+
+// Restart is Stop and Start.
+func (c *Client) Restart() {
+	c.cluster.host.Helper()
+	c.Stop()
+	c.Start()
+}

@@ -1,0 +1,50 @@
+package cluster
+
+import (
+	"fmt"
+
+	"github.com/hashicorp/nomad/api"
+)
+
+// The files of a secure cluster, named as `nomad tls` names them.
+const (
+	TLSDir     = "/opt/nomad/tls"
+	CACert     = TLSDir + "/nomad-agent-ca.pem"
+	ClientCert = TLSDir + "/global-client-nomad.pem"
+	ClientKey  = TLSDir + "/global-client-nomad-key.pem"
+)
+
+const securityConfig = `
+acl { enabled = true }
+tls {
+  http                   = true
+  rpc                    = true
+  verify_server_hostname = true
+  verify_https_client    = true
+  ca_file                = "` + CACert + `"
+  cert_file              = "` + TLSDir + `/global-%[1]s-nomad.pem"
+  key_file               = "` + TLSDir + `/global-%[1]s-nomad-key.pem"
+}
+`
+
+func (c *Cluster) securityConfig(role string) string {
+	if !c.Secure {
+		return ""
+	}
+	return fmt.Sprintf(securityConfig, role)
+}
+
+func (c *Cluster) makeCertificates() {
+	c.host.Helper()
+	c.host.Sh("mkdir -p %[1]s; cd %[1]s; nomad tls ca create; nomad tls cert create -server; nomad tls cert create -client", TLSDir)
+}
+
+// Token makes a policy of the given rules, and a new token that has only it.
+func (c *Cluster) Token(policy, rules string) *api.ACLToken {
+	c.host.Helper()
+	_, err := c.API.ACLPolicies().Upsert(&api.ACLPolicy{Name: policy, Rules: rules}, nil)
+	c.host.Must(err)
+	token, _, err := c.API.ACLTokens().Create(&api.ACLToken{Type: "client", Policies: []string{policy}}, nil)
+	c.host.Must(err)
+	return token
+}
