@@ -98,3 +98,21 @@ func (a *Alloc) AwaitLog(task, wanted string) string {
 	})
 	return logs
 }
+
+// Successor waits until the allocation that replaces this one runs.
+func (a *Alloc) Successor() *Alloc {
+	h := a.Job.cluster.host
+	h.Helper()
+	var next *Alloc
+	h.Eventually(a.Name+" to be replaced", Patience, func() error {
+		id := a.Info().NextAllocation
+		for _, stub := range a.Job.allocations() {
+			if stub.ID == id && stub.ClientStatus == api.AllocClientStatusRunning {
+				next = a.Job.alloc(stub)
+				return nil
+			}
+		}
+		return fmt.Errorf("its successor %q is not running", id)
+	})
+	return next
+}

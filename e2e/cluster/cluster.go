@@ -121,6 +121,30 @@ func (c *Cluster) StartServer() {
 // StopServer ends the server at once, as a crash would.
 func (c *Cluster) StopServer() { c.server.Stop(syscall.SIGKILL) }
 
+const leaderlessConfig = `
+data_dir  = "` + serverDir + `/leaderless"
+bind_addr = "127.0.0.9"
+advertise {
+  http = "127.0.0.9"
+  rpc  = "127.0.0.9"
+  serf = "127.0.0.9"
+}
+acl { enabled = true }
+server {
+  enabled          = true
+  bootstrap_expect = 3
+}
+`
+
+// StartLeaderless starts a separate server that waits in vain for two others,
+// and returns the address of its API.
+func (c *Cluster) StartLeaderless() string {
+	c.host.Helper()
+	server := c.host.Start(c.program(), "agent", "-config", c.host.Write(serverDir+"/leaderless.hcl", agentConfig+leaderlessConfig))
+	c.host.Eventually("the server", Patience, func() error { return holds(c.host.Read(server.Log), "agent started") })
+	return "http://127.0.0.9:4646"
+}
+
 // connect makes API, and the script behind Nomad. The variables stay out of the
 // test's own environment, which agents and so cnimux would inherit.
 func (c *Cluster) connect(token string) {
