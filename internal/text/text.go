@@ -1,0 +1,75 @@
+// Package text handles other people's words: it matches them, and makes them
+// safe and useful in a message.
+package text
+
+import (
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode"
+)
+
+// Escape spells out control characters, so that a job cannot move a
+// terminal's cursor or forge a line in a log.
+func Escape(s string) string {
+	var out strings.Builder
+	for _, r := range s {
+		if unicode.IsGraphic(r) {
+			out.WriteRune(r)
+		} else {
+			out.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
+		}
+	}
+	return out.String()
+}
+
+// Line folds s into one escaped line, and drops the middle of a line longer
+// than limit: a message starts with what failed and ends with the fix.
+func Line(s string, limit int) string {
+	if len(s) > limit {
+		s = strings.ToValidUTF8(s[:limit/2]+" … "+s[len(s)-limit/2:], "")
+	}
+	return Escape(strings.Join(strings.Fields(s), " "))
+}
+
+// Nearest returns the candidate that word is likeliest a misspelling of, and
+// whether it is close enough to suggest with confidence.
+func Nearest(word string, candidates []string) (string, bool) {
+	word = strings.ToLower(word[:min(len(word), 100)])
+	best, least := "", 0
+	for _, candidate := range candidates {
+		if d := distance(word, strings.ToLower(candidate)); best == "" || d < least {
+			best, least = candidate, d
+		}
+	}
+	return best, best != "" && least <= max(2, len(best)/3)
+}
+
+// distance counts the insertions, deletions and changes from a to b.
+func distance(a, b string) int {
+	row := make([]int, len(b)+1)
+	for j := range row {
+		row[j] = j
+	}
+	for i := range len(a) {
+		diagonal := row[0]
+		row[0] = i + 1
+		for j := range len(b) {
+			if a[i] != b[j] {
+				diagonal++
+			}
+			diagonal, row[j+1] = row[j+1], min(diagonal, row[j]+1, row[j+1]+1)
+		}
+	}
+	return row[len(b)]
+}
+
+// Matches reports whether any glob matches s, in which "/" is no separator.
+func Matches(s string, globs ...string) bool {
+	flat := func(s string) string { return strings.ReplaceAll(s, "/", "\x00") }
+	return slices.ContainsFunc(globs, func(glob string) bool {
+		ok, _ := path.Match(flat(glob), flat(s)) // a bad glob matches nothing
+		return ok
+	})
+}

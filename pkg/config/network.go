@@ -1,0 +1,120 @@
+package config
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+)
+
+// Network is a named chain of plugins.
+type Network struct {
+	Name         string   `json:"name"`
+	CNIVersion   string   `json:"cniVersion"`
+	Plugins      []Plugin `json:"plugins"`
+	DisableCheck bool     `json:"disableCheck,omitempty"`
+}
+
+// Subnets returns the subnets that the chain's IPAM settings spell out.
+func (n Network) Subnets() []netip.Prefix {
+	var subnets []netip.Prefix
+	for _, plugin := range n.Plugins {
+		type span struct{ Subnet, Address string }
+		var conf struct {
+			IPAM struct {
+				span
+				Ranges    [][]span
+				Addresses []span
+			}
+		}
+		_ = json.Unmarshal(plugin.raw, &conf)                // other IPAM plugins have other shapes
+		spans := append(conf.IPAM.Addresses, conf.IPAM.span) //nolint:gocritic // conf is not used again
+		for _, set := range conf.IPAM.Ranges {
+			spans = append(spans, set...)
+		}
+		for _, s := range spans {
+			if subnet, err := netip.ParsePrefix(s.Subnet + s.Address); err == nil {
+				subnets = append(subnets, subnet.Masked())
+			}
+		}
+	}
+	return subnets
+}
+
+// Plugin is one plugin's configuration. It keeps the original JSON, so that
+// unknown keys and big numbers reach the plugin unchanged. The fields are
+// read from that JSON; use With to change it.
+type Plugin struct {
+	Type         string
+	IPAM         string // the type of its IPAM plugin, if any
+	Capabilities map[string]bool
+	Masquerades  bool // it makes iptables rules named for the network and container
+	raw          json.RawMessage
+}
+
+// UnmarshalJSON reads a plugin's object.
+func (p *Plugin) UnmarshalJSON(data []byte) error {
+	var head struct {
+		Type          string
+		Capabilities  map[string]bool
+		IPAM          any
+		IPMasq        any
+		IPMasqBackend any
+	}
+	if err := json.Unmarshal(data, &head); err != nil || head.Type == "" {
+		return errors.New(`a plugin must be an object with a "type", and its "capabilities" must be true or false`)
+	}
+	if strings.ContainsAny(head.Type, "/\x00") {
+		return fmt.Errorf(`plugin type %.80q is a path; give the name of a binary in CNI_PATH`, head.Type)
+	}
+	*p = Plugin{
+		Type: head.Type, Capabilities: head.Capabilities, raw: append(json.RawMessage(nil), data...),
+		Masquerades: head.IPMasq == true && head.IPMasqBackend != "nftables",
+	}
+	if ipam, ok := head.IPAM.(map[string]any); ok {
+		p.IPAM, _ = ipam["type"].(string)
+	}
+	return nil
+}
+
+// MarshalJSON returns the plugin's object.
+func (p Plugin) MarshalJSON() ([]byte, error) { return p.raw.MarshalJSON() }
+
+// Setting returns the value of one of the plugin's keys, if it is a string.
+func (p Plugin) Setting(key string) (value string) {
+	var members map[string]json.RawMessage
+	_ = json.Unmarshal(p.raw, &members)
+	_ = json.Unmarshal(members[key], &value)
+	return value
+}
+
+// With returns the plugin with the given keys set; a nil value removes its
+// key. A value of type map[string]any is merged into the object already there.
+func (p Plugin) With(keys map[string]any) (Plugin, error) {
+	raw, err := merge(p.raw, keys)
+	p.raw = raw
+	return p, err
+}
+
+func merge(object json.RawMessage, keys map[string]any) (json.RawMessage, error) {
+	var members map[string]json.RawMessage
+	if json.Unmarshal(object, &members) != nil || members == nil {
+		members = map[string]json.RawMessage{}
+	}
+	for key, value := range keys {
+		var err error
+		switch value := value.(type) {
+		case nil:
+			delete(members, key)
+		case map[string]any:
+			members[key], err = merge(members[key], value)
+		default:
+			members[key], err = json.Marshal(value)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("encoding %q: %w", key, err)
+		}
+	}
+	return json.Marshal(members)
+}
