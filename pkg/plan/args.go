@@ -1,0 +1,125 @@
+package plan
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+)
+
+const (
+	proxyArg = "CONSUL_IPTABLES_CONFIG"
+	// maxArgsSize keeps clear of the kernel's 128 KiB for one variable, past
+	// which no child could be started, not even for DEL.
+	maxArgsSize = 120 << 10
+)
+
+// addressArgs go to the primary alone. Each maps to the entry key that covers it.
+var addressArgs = map[string]string{"IP": "ips", "GATEWAY": "ips", "MAC": "mac"}
+
+// Args is the pairs of a CNI_ARGS, in order.
+type Args []Arg
+
+// Arg is one pair, in the form of args.cni.labels.
+type Arg struct {
+	Key   string `json:"key"`
+	Value string `json:"value"`
+}
+
+// ParseArgs reads a CNI_ARGS. It refuses a repeated key, which is how a job
+// would smuggle in a second value for one of Nomad's.
+func ParseArgs(text string) (Args, error) {
+	var args Args
+	seen := map[string]bool{}
+	for pair := range strings.SplitSeq(text, ";") {
+		key, value, paired := strings.Cut(pair, "=")
+		switch {
+		case pair == "":
+			continue
+		case !paired || key == "":
+			return nil, fmt.Errorf(`CNI_ARGS holds %.80q, which is not KEY=value; keep ";" out of the job's cni.args and of what they interpolate`, pair)
+		case seen[key]:
+			return nil, fmt.Errorf(`CNI_ARGS gives %.80q twice; keep ";" out of the job's cni.args and of what they interpolate`, key)
+		}
+		seen[key] = true
+		args = append(args, Arg{key, value})
+	}
+	return args, nil
+}
+
+// Get returns a key's value, and whether the key is present.
+func (args Args) Get(key string) (string, bool) {
+	for _, arg := range args {
+		if arg.Key == key {
+			return arg.Value, true
+		}
+	}
+	return "", false
+}
+
+func (args Args) misspelt() []string {
+	var warnings []string
+	for _, arg := range args {
+		if strings.HasPrefix(arg.Key, "CNIMUX_") && arg.Key != SelectionArg {
+			warnings = append(warnings, fmt.Sprintf("ignoring the argument %.80q; did you mean %s?", arg.Key, SelectionArg))
+		}
+	}
+	return warnings
+}
+
+func isIdentity(key string) bool {
+	return strings.HasPrefix(key, "NOMAD_") || strings.HasPrefix(key, "K8S_POD_")
+}
+
+// isOurs reports whether cnimux consumes or sets the argument itself.
+func isOurs(key string) bool { return key == "IgnoreUnknown" || strings.HasPrefix(key, "CNIMUX_") }
+
+// childArgs returns one network's CNI_ARGS. Of two values for a key, the
+// entry's beats the runtime's, and the verified identity beats both.
+func childArgs(shared Args, w wish, primary bool, workload *Workload) string {
+	keys, values := []string{"IgnoreUnknown"}, map[string]string{"IgnoreUnknown": "true"}
+	set := func(key, value string) {
+		if isOurs(key) {
+			return
+		}
+		if _, known := values[key]; !known {
+			keys = append(keys, key)
+		}
+		values[key] = value
+	}
+	for _, arg := range shared {
+		_, isAddress := addressArgs[arg.Key]
+		if (primary || !isAddress) && (workload == nil || !isIdentity(arg.Key)) {
+			// Plugins refuse a value with "="; a ";" can only have come from a block.
+			set(escape(arg.Key, ";="), escape(arg.Value, ";="))
+		}
+	}
+	for _, key := range slices.Sorted(maps.Keys(w.Args)) {
+		set(key, encode(w.Args[key]))
+	}
+	if workload != nil {
+		for _, arg := range workload.args(isCilium(w)) {
+			set(encode(arg.Key), encode(arg.Value))
+		}
+	}
+	for i, key := range keys {
+		keys[i] = key + "=" + values[key]
+	}
+	return strings.Join(keys, ";")
+}
+
+// encode makes any text one reversible value.
+func encode(text string) string { return escape(text, "%;=") }
+
+// escape percent-encodes the given bytes, and NUL, which no variable can hold.
+func escape(text, special string) string {
+	var out strings.Builder
+	for _, b := range []byte(text) {
+		if b == 0 || strings.IndexByte(special, b) >= 0 {
+			fmt.Fprintf(&out, "%%%02X", b)
+		} else {
+			out.WriteByte(b)
+		}
+	}
+	return out.String()
+}

@@ -1,0 +1,49 @@
+package plan
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/cnimux/cnimux/internal/text"
+)
+
+// listed returns the workload with only what may be recorded and passed on.
+func (in Input) listed() *Workload {
+	if in.Workload == nil {
+		return nil
+	}
+	w := *in.Workload
+	w.Blocks, w.Meta = nil, maps.Clone(w.Meta)
+	maps.DeleteFunc(w.Meta, func(key, _ string) bool {
+		return in.Config.Nomad == nil || !text.Matches(key, in.Config.Nomad.Meta...)
+	})
+	return &w
+}
+
+func (w *Workload) identity() Args {
+	args := Args{
+		{"NOMAD_REGION", w.Region},
+		{"NOMAD_NAMESPACE", w.Namespace},
+		{"NOMAD_JOB_ID", w.JobID},
+		{"NOMAD_GROUP_NAME", w.Group},
+		{"NOMAD_ALLOC_ID", w.AllocID},
+	}
+	for _, key := range slices.Sorted(maps.Keys(w.Meta)) {
+		args = append(args, Arg{"NOMAD_META_" + key, w.Meta[key]})
+	}
+	return args
+}
+
+// args returns the identity for CNI_ARGS. Only Cilium gets the pod's
+// arguments: other plugins take them as a sign to call Kubernetes.
+func (w *Workload) args(cilium bool) Args {
+	if !cilium {
+		return w.identity()
+	}
+	return append(w.identity(),
+		Arg{"K8S_POD_NAMESPACE", w.Namespace},
+		Arg{"K8S_POD_NAME", w.JobID + "-" + w.AllocID[:min(8, len(w.AllocID))]},
+		Arg{"K8S_POD_UID", w.AllocID},
+		Arg{"K8S_POD_INFRA_CONTAINER_ID", w.AllocID},
+	)
+}

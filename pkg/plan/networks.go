@@ -1,0 +1,100 @@
+package plan
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/cnimux/cnimux/pkg/config"
+)
+
+// CiliumPlugin is the plugin that makes a network a Cilium network.
+const CiliumPlugin = "cilium-cni"
+
+const proxyPlugin = "consul-cni"
+
+func (w wish) has(pluginType string) bool {
+	return slices.ContainsFunc(w.network.Plugins, func(p config.Plugin) bool { return p.Type == pluginType })
+}
+
+func isCilium(w wish) bool { return w.has(CiliumPlugin) }
+
+// define finds each wish's network, and refuses what cannot work together.
+// An optional network that is not installed is left out; names are settled by now.
+func (in Input) define(p *Plan, wishes []wish) ([]wish, error) {
+	var defined []wish
+	for _, w := range wishes {
+		var err error
+		if w.network, err = in.definition(w.Entry); err == nil {
+			defined = append(defined, w)
+		} else if w.Optional {
+			p.Warnings = append(p.Warnings, fmt.Sprintf("skipping optional network %q on %s: %v", w.Name, w.Interface, err))
+		} else {
+			return nil, fmt.Errorf("network %q on %s: %w", w.Name, w.Interface, err)
+		}
+	}
+	if a, b, twice := two(defined, isCilium); twice {
+		return nil, fmt.Errorf("networks %q and %q both use Cilium, which allows one attachment in a namespace; keep one", a.Name, b.Name)
+	}
+	if err := refuseRepeats(defined); err != nil {
+		return nil, err
+	}
+	if in.Workload == nil && in.Config.Cilium.Labels != config.LabelsOff && slices.ContainsFunc(defined, isCilium) {
+		return nil, ErrNeedWorkload
+	}
+	if _, wanted := in.Args.Get(proxyArg); wanted {
+		return defined, addProxy(defined)
+	}
+	return defined, nil
+}
+
+func (in Input) definition(e config.Entry) (network config.Network, err error) {
+	if e.Plugins != nil {
+		network = config.Network{Name: e.Name, CNIVersion: cmp.Or(e.CNIVersion, in.Config.CNIVersion, "0.1.0"), Plugins: e.Plugins}
+	} else if network, err = in.Find(e.Name); err != nil {
+		return network, err
+	}
+	if (wish{network: network}).has(config.Type) {
+		return network, errors.New("a child cannot be of type cnimux; list its networks here instead")
+	}
+	return network, nil
+}
+
+// refuseRepeats catches a network attached twice whose plugins name what they
+// make for the network and container alone, so that one DEL would undo both.
+func refuseRepeats(wishes []wish) error {
+	seen := map[string]bool{}
+	for _, w := range wishes {
+		i := slices.IndexFunc(w.network.Plugins, func(p config.Plugin) bool {
+			return p.Masquerades || p.Type == "bandwidth" || p.Type == "host-device"
+		})
+		if i >= 0 && seen[w.network.Name] {
+			plugin := w.network.Plugins[i].Type
+			if w.network.Plugins[i].Masquerades {
+				plugin += " with ipMasq"
+			}
+			return fmt.Errorf("network %q cannot be attached twice: plugin %s could not undo that; attach it once, or define a second network", w.Name, plugin)
+		}
+		seen[w.network.Name] = true
+	}
+	return nil
+}
+
+// addProxy makes sure that some network redirects traffic for the transparent
+// proxy. Without that, the job would run with its traffic outside the mesh.
+func addProxy(wishes []wish) error {
+	if slices.ContainsFunc(wishes, func(w wish) bool { return w.has(proxyPlugin) && !w.Optional }) {
+		return nil
+	}
+	i := slices.IndexFunc(wishes, func(w wish) bool { return w.Name == config.NomadBridge && !w.Optional })
+	if i < 0 {
+		return fmt.Errorf("the job asks for a transparent proxy, but none of its networks would set one up; add %q, or %s to a network that is not optional",
+			config.NomadBridge, proxyPlugin)
+	}
+	var plugin config.Plugin
+	err := json.Unmarshal([]byte(`{"type": "consul-cni", "log_level": "debug"}`), &plugin)
+	wishes[i].network.Plugins = append(slices.Clone(wishes[i].network.Plugins), plugin)
+	return err
+}

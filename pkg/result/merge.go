@@ -1,0 +1,132 @@
+// Package result joins the results of several networks into the one that the
+// runtime sees, in any mix of CNI versions. It does no I/O.
+package result
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/containernetworking/cni/pkg/types"
+	types100 "github.com/containernetworking/cni/pkg/types/100"
+)
+
+// Part is the result of one attachment.
+type Part struct {
+	Interface string
+	Result    *types100.Result
+}
+
+// Merge returns prev, which may be nil, followed by the parts, of which the
+// first is the primary. Sandbox is the namespace's path. The arguments are not changed.
+//
+// Nomad advertises the addresses of the sandbox interface whose name sorts
+// first, so Merge leaves out addresses that would beat the primary's.
+func Merge(prev *types100.Result, sandbox string, parts ...Part) *types100.Result {
+	merged := &types100.Result{CNIVersion: types100.ImplementedSpecVersion}
+	if prev != nil {
+		extend(merged, prev, func(*types100.Interface) bool { return true }, "")
+	}
+	tied := make([]*types100.Result, len(parts))
+	inside := sandboxNames(merged)
+	for i, part := range parts {
+		tied[i] = tie(part, sandbox)
+		inside = append(inside, sandboxNames(tied[i])...)
+	}
+	// Nomad keys interfaces by name, so a host's eth0 would hide the sandbox's.
+	visible := func(link *types100.Interface) bool { return link.Sandbox != "" || !slices.Contains(inside, link.Name) }
+	primary := ""
+	if len(parts) > 0 && slices.ContainsFunc(tied[0].IPs, func(ip *types100.IPConfig) bool {
+		return tied[0].Interfaces[*ip.Interface].Name == parts[0].Interface
+	}) {
+		primary = parts[0].Interface
+	}
+	for _, r := range tied {
+		extend(merged, r, visible, primary)
+	}
+	return merged
+}
+
+func sandboxNames(r *types100.Result) []string {
+	var names []string
+	for _, link := range r.Interfaces {
+		if link.Sandbox != "" {
+			names = append(names, link.Name)
+		}
+	}
+	return names
+}
+
+// tie returns a copy of a part's result in which every address has an
+// interface. Old plugins list none, or forget to say that it is in the sandbox.
+func tie(part Part, sandbox string) *types100.Result {
+	r := &types100.Result{Routes: part.Result.Routes, DNS: part.Result.DNS}
+	own := -1
+	for i, link := range part.Result.Interfaces {
+		r.Interfaces = append(r.Interfaces, link.Copy())
+		if link.Name == part.Interface && (own < 0 || r.Interfaces[own].Sandbox == "") {
+			own = i
+		}
+	}
+	if own >= 0 {
+		r.Interfaces[own].Sandbox = cmp.Or(r.Interfaces[own].Sandbox, sandbox)
+	}
+	for _, ip := range part.Result.IPs {
+		if ip.Address.IP.IsLoopback() {
+			continue // from the loopback plugin, and never to be advertised
+		}
+		if ip = ip.Copy(); !hasInterface(part.Result, ip) {
+			if own < 0 {
+				own = len(r.Interfaces)
+				r.Interfaces = append(r.Interfaces, &types100.Interface{Name: part.Interface, Sandbox: sandbox})
+			}
+			ip.Interface = new(own)
+		}
+		r.IPs = append(r.IPs, ip)
+	}
+	return r
+}
+
+func hasInterface(r *types100.Result, ip *types100.IPConfig) bool {
+	return ip.Interface != nil && *ip.Interface >= 0 && *ip.Interface < len(r.Interfaces)
+}
+
+// extend appends r to merged, renumbering its interfaces. It leaves out those
+// that are not visible, and the addresses of those that sort before primary.
+func extend(merged, r *types100.Result, visible func(*types100.Interface) bool, primary string) {
+	index := make([]*int, len(r.Interfaces))
+	for i, link := range r.Interfaces {
+		if visible(link) {
+			index[i] = new(len(merged.Interfaces))
+			merged.Interfaces = append(merged.Interfaces, link.Copy())
+		}
+	}
+	for _, ip := range r.IPs {
+		kept := &types100.IPConfig{Address: ip.Address, Gateway: ip.Gateway}
+		if hasInterface(r, ip) {
+			link := r.Interfaces[*ip.Interface]
+			if index[*ip.Interface] == nil || link.Sandbox != "" && link.Name < primary {
+				continue
+			}
+			kept.Interface = new(*index[*ip.Interface])
+		}
+		merged.IPs = append(merged.IPs, kept)
+	}
+	for _, route := range r.Routes {
+		merged.Routes = append(merged.Routes, route.Copy())
+	}
+	merged.DNS = types.DNS{
+		Domain:      cmp.Or(merged.DNS.Domain, r.DNS.Domain),
+		Nameservers: union(merged.DNS.Nameservers, r.DNS.Nameservers),
+		Search:      union(merged.DNS.Search, r.DNS.Search),
+		Options:     union(merged.DNS.Options, r.DNS.Options),
+	}
+}
+
+func union(list, more []string) []string {
+	for _, item := range more {
+		if !slices.Contains(list, item) {
+			list = append(list, item)
+		}
+	}
+	return list
+}
