@@ -1,0 +1,193 @@
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// Link is an interface as the kernel has it.
+type Link struct {
+	MAC       string         `json:"mac,omitempty"`
+	Addresses []netip.Prefix `json:"addresses,omitempty"` // all but IPv6 link-local ones
+}
+
+// Holds reports whether the link has the address, with whatever prefix length.
+func (l *Link) Holds(address netip.Addr) bool {
+	return slices.ContainsFunc(l.Addresses, func(p netip.Prefix) bool { return p.Addr() == address })
+}
+
+// Prefix converts from the net package's form, keeping the host bits.
+func Prefix(n net.IPNet) netip.Prefix {
+	address, _ := netip.AddrFromSlice(n.IP)
+	ones, size := n.Mask.Size()
+	return netip.PrefixFrom(address.Unmap(), ones-(size-address.Unmap().BitLen()))
+}
+
+// IPNet converts to the net package's form.
+func IPNet(p netip.Prefix) *net.IPNet {
+	return &net.IPNet{IP: p.Addr().AsSlice(), Mask: net.CIDRMask(p.Bits(), p.Addr().BitLen())}
+}
+
+// find returns the named link, or nil if there is none.
+func find(h *netlink.Handle, name string) (netlink.Link, error) {
+	link, err := h.LinkByName(name)
+	if _, absent := errors.AsType[netlink.LinkNotFoundError](err); absent {
+		return nil, nil
+	} else if err != nil {
+		return nil, fmt.Errorf("reading interface %s: %w", name, err)
+	}
+	return link, nil
+}
+
+// ReadLink returns the named link in h's namespace, or nil if there is none.
+func ReadLink(h *netlink.Handle, name string) (*Link, error) {
+	link, err := find(h, name)
+	if link == nil {
+		return nil, err
+	}
+	addresses, err := addressesOf(h, link)
+	if err != nil {
+		return nil, err
+	}
+	read := &Link{MAC: link.Attrs().HardwareAddr.String()}
+	for _, address := range addresses {
+		read.Addresses = append(read.Addresses, Prefix(*address.IPNet))
+	}
+	return read, nil
+}
+
+func addressesOf(h *netlink.Handle, link netlink.Link) ([]netlink.Addr, error) {
+	addresses, err := dump(func() ([]netlink.Addr, error) { return h.AddrList(link, netlink.FAMILY_ALL) })
+	if err != nil {
+		return nil, fmt.Errorf("reading the addresses of %s: %w", link.Attrs().Name, err)
+	}
+	return slices.DeleteFunc(addresses, func(a netlink.Addr) bool { return a.IP.To4() == nil && a.IP.IsLinkLocalUnicast() }), nil
+}
+
+// Link returns the named link, or nil if there is none.
+func (s *Sandbox) Link(name string) (*Link, error) { return ReadLink(s.netlink, name) }
+
+// Has reports whether the named link exists.
+func (s *Sandbox) Has(name string) bool {
+	link, _ := find(s.netlink, name)
+	return link != nil
+}
+
+// Names returns the names of all links.
+func (s *Sandbox) Names() ([]string, error) {
+	links, err := dump(s.netlink.LinkList)
+	if err != nil {
+		return nil, fmt.Errorf("listing interfaces: %w", err)
+	}
+	names := make([]string, len(links))
+	for i, link := range links {
+		names[i] = link.Attrs().Name
+	}
+	return names, nil
+}
+
+// RaiseLoopback brings lo up, which Nomad leaves to the plugins.
+func (s *Sandbox) RaiseLoopback() error {
+	if err := s.netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}}); err != nil {
+		return fmt.Errorf("bringing lo up: %w", err)
+	}
+	return nil
+}
+
+// StandIn makes an idle link in the place of one that is gone. Plugins read
+// the addresses that they must clean up after from the link they delete. It is
+// a bridge because every host has those, and it has no peer for a plugin to chase.
+func (s *Sandbox) StandIn(name string, addresses []netip.Prefix) error {
+	attrs := netlink.NewLinkAttrs()
+	attrs.Name = name
+	link := &netlink.Bridge{LinkAttrs: attrs}
+	err := s.netlink.LinkAdd(link)
+	for _, address := range addresses {
+		if err == nil {
+			err = s.netlink.AddrAdd(link, &netlink.Addr{IPNet: IPNet(address), Flags: unix.IFA_F_NOPREFIXROUTE})
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("making a stand-in for %s: %w", name, err)
+	}
+	return nil
+}
+
+// Discard deletes a link that a plugin left behind. A device on loan from the
+// host, which host-device marks with an alias, is only taken down.
+func (s *Sandbox) Discard(name string) error {
+	link, err := find(s.netlink, name)
+	if link == nil {
+		return err
+	}
+	if link.Attrs().Alias != "" {
+		return errors.Join(fmt.Errorf("%s is still in the namespace", name), s.netlink.LinkSetDown(link))
+	}
+	if err = s.netlink.LinkDel(link); err != nil {
+		return fmt.Errorf("deleting %s: %w", name, err)
+	}
+	return nil
+}
+
+// Rename renames a link. Before Linux 6.2 it must be down for that, which
+// drops its routes, neighbours and IPv6 addresses, so they are put back.
+func (s *Sandbox) Rename(from, to string) error {
+	link, err := s.netlink.LinkByName(from)
+	if err == nil {
+		err = s.whileDown(link, func() error { return s.netlink.LinkSetName(link, to) })
+	}
+	if err != nil {
+		return fmt.Errorf("renaming %s to %s: %w", from, to, err)
+	}
+	return nil
+}
+
+func (s *Sandbox) whileDown(link netlink.Link, work func() error) error {
+	if link.Attrs().Flags&net.FlagUp == 0 {
+		return work()
+	}
+	index := link.Attrs().Index
+	addresses, addressErr := addressesOf(s.netlink, link)
+	routes, routeErr := s.routes()
+	neighbours, neighbourErr := dump(func() ([]netlink.Neigh, error) { return s.netlink.NeighList(index, netlink.FAMILY_ALL) })
+	if err := errors.Join(addressErr, routeErr, neighbourErr); err != nil {
+		return err
+	}
+	errs := []error{s.netlink.LinkSetDown(link), work(), s.netlink.LinkSetUp(link)}
+	for _, address := range addresses {
+		if address.IP.To4() == nil {
+			// Even a kept address would be tentative again, so it is made anew.
+			_ = s.netlink.AddrDel(link, &address)
+			address.Flags = address.Flags&unix.IFA_F_NOPREFIXROUTE | unix.IFA_F_NODAD
+			errs = append(errs, s.netlink.AddrAdd(link, &address))
+		}
+	}
+	for _, neighbour := range neighbours {
+		if neighbour.State&netlink.NUD_PERMANENT != 0 {
+			errs = append(errs, s.netlink.NeighSet(&neighbour))
+		}
+	}
+	return errors.Join(append(errs, s.restoreRoutes(index, routes[index]))...)
+}
+
+// restoreRoutes also removes the routes that the kernel made afresh, if the
+// plugin had removed them, as ptp does.
+func (s *Sandbox) restoreRoutes(index int, routes []netlink.Route) error {
+	now, err := s.routes()
+	errs := []error{err}
+	for _, route := range now[index] {
+		if !slices.ContainsFunc(routes, route.Equal) {
+			errs = append(errs, s.netlink.RouteDel(&route))
+		}
+	}
+	for _, route := range routes {
+		errs = append(errs, s.addRoute(route))
+	}
+	return errors.Join(errs...)
+}
