@@ -1,0 +1,142 @@
+package catalog
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/version"
+
+	"github.com/cnimux/cnimux/pkg/config"
+)
+
+// File is one network file, read as far as its name.
+type File struct {
+	Path string
+	Name string
+	Text []byte // strict JSON with every value where the author put it, unless Err is set
+	Lax  bool   // only cnimux can read it: it has comments, a byte-order mark or the like
+	Err  error
+}
+
+// ReadFile reads a network file. A fault is kept in the File, as it matters
+// only to those who want that network.
+func ReadFile(path string) *File {
+	f := &File{Path: path}
+	if f.Err = f.load(); f.Err == nil && f.Name == "" {
+		f.Err = f.ErrorAt(nil, `the network has no "name"; add one`)
+	}
+	return f
+}
+
+func (f *File) load() (err error) {
+	if f.Text, err = readLimited(f.Path); err != nil {
+		return err
+	}
+	var head struct{ Name string }
+	if json.Unmarshal(f.Text, &head) != nil {
+		if err = f.standardize(); err != nil {
+			return err
+		}
+		if json.Unmarshal(f.Text, &head) != nil {
+			return f.ErrorAt(nil, `a network must be a JSON object whose "name" is a string`)
+		}
+	}
+	f.Name = head.Name
+	return nil
+}
+
+// Network returns the file's chain, whether it holds a list or one plugin.
+func (f *File) Network() (config.Network, error) {
+	var head struct {
+		CNIVersion                           string
+		CNIVersions                          []string
+		DisableCheck, LoadOnlyInlinedPlugins any
+		Type                                 any
+		Plugins                              []json.RawMessage
+	}
+	if err := json.Unmarshal(f.Text, &head); err != nil {
+		return config.Network{}, f.wrongType(err)
+	}
+	network := config.Network{Name: f.Name, DisableCheck: isTrue(head.DisableCheck)}
+	var err error
+	if network.CNIVersion, err = f.version(head.CNIVersion, head.CNIVersions); err != nil {
+		return network, err
+	}
+	if head.Type != nil && head.Plugins == nil {
+		return network, f.appendPlugin(&network, f.Text)
+	}
+	for i, raw := range head.Plugins {
+		if err = f.appendPlugin(&network, raw, "plugins", fmt.Sprint(i)); err != nil {
+			return network, err
+		}
+	}
+	if !isTrue(head.LoadOnlyInlinedPlugins) {
+		err = f.appendSiblings(&network)
+	}
+	if err == nil && len(network.Plugins) == 0 {
+		err = f.ErrorAt(nil, `the network has no plugins; add "plugins" or "type"`)
+	}
+	return network, err
+}
+
+// isTrue reads a flag as libcni does, which also takes it as a string.
+func isTrue(flag any) bool { return strings.EqualFold(fmt.Sprint(flag), "true") }
+
+func (f *File) wrongType(err error) error {
+	wrong, ok := errors.AsType[*json.UnmarshalTypeError](err)
+	if !ok {
+		return f.ErrorAt(nil, err.Error())
+	}
+	key, want := strings.ToLower(wrong.Field), "a list in square brackets"
+	if key = strings.Replace(key, "version", "Version", 1); key == "cniVersion" {
+		want = `a string such as "1.0.0"`
+	}
+	return f.ErrorAt([]string{key}, fmt.Sprintf("%q must be %s", key, want))
+}
+
+// version returns the newest of the file's versions that cnimux knows.
+func (f *File) version(one string, several []string) (string, error) {
+	if one == "" && len(several) == 0 {
+		return "0.1.0", nil
+	}
+	for _, known := range slices.Backward(version.All.SupportedVersions()) {
+		if known == one || slices.Contains(several, known) {
+			return known, nil
+		}
+	}
+	if newer, _ := version.GreaterThan(one, version.Current()); newer {
+		return version.Current(), nil
+	}
+	return "", f.ErrorAt([]string{"cniVersion"}, fmt.Sprintf(`%.40q is not a CNI version; use one such as "1.0.0"`, one))
+}
+
+func (f *File) appendPlugin(network *config.Network, raw []byte, at ...string) error {
+	var plugin config.Plugin
+	if err := plugin.UnmarshalJSON(raw); err != nil {
+		return f.ErrorAt(at, err.Error())
+	}
+	network.Plugins = append(network.Plugins, plugin)
+	return nil
+}
+
+// appendSiblings adds the plugins in the folder that is named for the network.
+func (f *File) appendSiblings(network *config.Network) error {
+	paths, err := list(filepath.Join(filepath.Dir(f.Path), f.Name), ".conf")
+	if err != nil {
+		return err
+	}
+	for _, path := range paths {
+		sibling := &File{Path: path}
+		if err := sibling.load(); err != nil {
+			return err
+		}
+		if err := sibling.appendPlugin(network, sibling.Text); err != nil {
+			return err
+		}
+	}
+	return nil
+}
