@@ -1,0 +1,134 @@
+package record
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+)
+
+// What a key's files end with.
+const (
+	recordSuffix = ".record"
+	draftSuffix  = ".draft"
+	lockSuffix   = ".lock"
+)
+
+// Key names a record.
+type Key struct {
+	Network     string `json:"network"` // the outer one
+	ContainerID string `json:"containerID"`
+	Interface   string `json:"interface"`
+}
+
+// String joins the parts with ":", which CNI allows in none of them.
+func (k Key) String() string { return k.Network + ":" + k.ContainerID + ":" + k.Interface }
+
+// Store is the folder of records.
+type Store string
+
+func (s Store) path(key Key, suffix string) string {
+	return filepath.Join(string(s), key.String()+suffix)
+}
+
+// Save puts a record on disk, atomically and durably. The caller holds its
+// lock. The draft has a fixed name, so that one left by a kill can be found.
+func (s Store) Save(r *Record) error {
+	data, err := r.encode()
+	if err != nil {
+		return err
+	}
+	draft, final := s.path(r.Key, draftSuffix), s.path(r.Key, recordSuffix)
+	if err = writeSynced(draft, data); err == nil {
+		err = os.Rename(draft, final)
+	}
+	if err == nil {
+		err = syncDir(string(s))
+	}
+	if err != nil {
+		return errors.Join(unwritable(err), s.Remove(r.Key))
+	}
+	r.file = final
+	return nil
+}
+
+func writeSynced(path string, data []byte) error {
+	// Plugins' settings may hold secrets.
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return err
+	}
+	if _, err = file.Write(data); err == nil {
+		err = file.Sync()
+	}
+	return errors.Join(err, file.Close())
+}
+
+func syncDir(path string) error {
+	dir, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(dir.Sync(), dir.Close())
+}
+
+func unwritable(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf(`the record cannot be written: %w; make room, or set "stateDir" to a writable folder`, err)
+}
+
+// Load reads a record. It returns nil and no error if there is none, and an
+// *Unusable if the file makes no sense.
+func (s Store) Load(key Key) (*Record, error) {
+	file := s.path(key, recordSuffix)
+	data, err := os.ReadFile(file)
+	if absent(err) {
+		return nil, nil
+	} else if err != nil {
+		return nil, fmt.Errorf("reading the record: %w", err)
+	}
+	return decode(file, data)
+}
+
+// Remove deletes a record, if there is one. The caller holds its lock.
+func (s Store) Remove(key Key) error {
+	for _, suffix := range []string{draftSuffix, recordSuffix} {
+		// A read-only folder refuses even to remove what is not there.
+		if _, err := os.Lstat(s.path(key, suffix)); absent(err) {
+			continue
+		}
+		if err := os.Remove(s.path(key, suffix)); err != nil {
+			return fmt.Errorf("removing the record: %w", err)
+		}
+	}
+	return nil
+}
+
+func absent(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) || errors.Is(err, syscall.ENAMETOOLONG)
+}
+
+// Keys returns, in order, every key that has a file. A key for which a killed
+// call left only a lock or a draft has no record.
+func (s Store) Keys() ([]Key, error) {
+	entries, err := os.ReadDir(string(s))
+	if err != nil && !absent(err) {
+		return nil, fmt.Errorf("listing records: %w", err)
+	}
+	var keys []Key
+	for _, entry := range entries {
+		suffix := filepath.Ext(entry.Name())
+		parts := strings.Split(strings.TrimSuffix(entry.Name(), suffix), ":")
+		if len(parts) == 3 && slices.Contains([]string{recordSuffix, draftSuffix, lockSuffix}, suffix) {
+			keys = append(keys, Key{parts[0], parts[1], parts[2]})
+		}
+	}
+	slices.SortFunc(keys, func(a, b Key) int { return strings.Compare(a.String(), b.String()) })
+	return slices.Compact(keys), nil
+}
