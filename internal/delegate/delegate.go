@@ -160,8 +160,8 @@ func (r *Runner) Find(plugin string) (string, error) {
 // Installed checks that every binary that a network needs is there.
 func (r *Runner) Installed(network config.Network) error {
 	for _, plugin := range network.Plugins {
-		for _, binary := range []string{plugin.Type, plugin.IPAM} {
-			if _, err := r.Find(binary); err != nil && binary != "" && (binary == plugin.Type || delegatesIPAM(plugin)) {
+		for _, binary := range Binaries(plugin) {
+			if _, err := r.Find(binary); err != nil {
 				return &Error{Plugin: binary, Code: types.ErrInvalidNetworkConfig, Cause: err.Error()}
 			}
 		}
@@ -169,9 +169,12 @@ func (r *Runner) Installed(network config.Network) error {
 	return nil
 }
 
-// delegatesIPAM reports whether the plugin's ipam.type surely names a binary.
-// Some plugins, Cilium among them, use the key for modes of their own.
-func delegatesIPAM(plugin config.Plugin) bool {
-	return slices.Contains([]string{"host-local", "static", "dhcp"}, plugin.IPAM) ||
-		slices.Contains([]string{"bridge", "ptp", "macvlan", "ipvlan", "vlan", "host-device", "dummy", "tap"}, plugin.Type)
+// Binaries returns a plugin's own, and its IPAM's if ipam.type surely names
+// one. Some plugins, Cilium among them, use that key for modes of their own.
+func Binaries(plugin config.Plugin) []string {
+	if slices.Contains([]string{"host-local", "static", "dhcp"}, plugin.IPAM) || plugin.IPAM != "" &&
+		slices.Contains([]string{"bridge", "ptp", "macvlan", "ipvlan", "vlan", "host-device", "dummy", "tap"}, plugin.Type) {
+		return []string{plugin.Type, plugin.IPAM}
+	}
+	return []string{plugin.Type}
 }

@@ -35,6 +35,15 @@ func tables(ipv6 bool) (*iptables.IPTables, error) {
 	return iptables.New(iptables.IPFamily(family), iptables.Timeout(5))
 }
 
+// TryIPTables checks that iptables is installed and that the kernel has its nat table.
+func TryIPTables(ipv6 bool) error {
+	ipt, err := tables(ipv6)
+	if err == nil {
+		_, err = ipt.ListChains("nat")
+	}
+	return err
+}
+
 // AdmitBridge adds the rule that Nomad adds for its bridge, without which a
 // FORWARD policy of DROP blocks mapped ports. Like Nomad's, it is never removed.
 func AdmitBridge(bridge string, subnet netip.Prefix) error {

@@ -17,6 +17,7 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
+	"github.com/cnimux/cnimux/internal/catalog"
 	"github.com/cnimux/cnimux/internal/cilium"
 	"github.com/cnimux/cnimux/internal/delegate"
 	"github.com/cnimux/cnimux/internal/record"
@@ -33,6 +34,7 @@ type Call struct {
 	Log                                 *slog.Logger
 
 	stdin   []byte
+	catalog *catalog.Catalog
 	invalid error // what is wrong with Config, which DEL and CHECK can do without
 }
 

@@ -66,7 +66,7 @@ func (s *session) checkAttachment(ctx context.Context, i int) error {
 	if progress.Skipped != "" {
 		return nil
 	}
-	if err := s.checkLink(a.Interface, progress.Link); err != nil || a.Network.DisableCheck {
+	if err := s.ns.Verify(a.Interface, progress.Link); err != nil || a.Network.DisableCheck {
 		return err
 	}
 	if a.Cilium {
@@ -86,22 +86,6 @@ func (s *session) checkAttachment(ctx context.Context, i int) error {
 			s.log.Warn("a plugin cannot tell", "network", a.Name, "error", err)
 		} else if err != nil {
 			return err
-		}
-	}
-	return nil
-}
-
-func (s *session) checkLink(name string, recorded *sandbox.Link) error {
-	if recorded == nil {
-		return nil
-	}
-	link, err := s.ns.Link(name)
-	if link == nil {
-		return cmp.Or(err, errors.New("the interface is missing"))
-	}
-	for _, address := range recorded.Addresses {
-		if !link.Holds(address.Addr()) {
-			return fmt.Errorf("the address %s is missing", address)
 		}
 	}
 	return nil

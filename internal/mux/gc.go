@@ -30,7 +30,7 @@ func (c *Call) gc(ctx context.Context) error {
 		if key.Network != c.Config.Name || slices.Contains(valid, types.GCAttachment{ContainerID: key.ContainerID, IfName: key.Interface}) {
 			continue
 		}
-		_, err = c.Reap(ctx, key, func(rec *record.Record) bool { return listed || rec.Abandoned() })
+		_, err = c.Reap(ctx, key, func(rec *record.Record) bool { return listed || rec.Abandoned() != "" })
 		if _, unusable := errors.AsType[*record.Unusable](err); unusable && listed {
 			one := *c
 			one.ContainerID, one.Interface = key.ContainerID, key.Interface
@@ -89,11 +89,11 @@ func (c *Call) Reap(ctx context.Context, key record.Key, doomed func(*record.Rec
 // gcChildren passes GC on to inline networks. A network in a file may have
 // users that cnimux cannot see, and so may an inline one of the same name.
 func (c *Call) gcChildren(ctx context.Context, valid []types.GCAttachment) error {
-	p, err := c.basePlan()
+	p, err := c.PlanOf(c.Config.Networks)
 	if err != nil {
 		return err
 	}
-	public := append(c.Catalog(nil).Names(), catalog.PoolName)
+	public := append(c.Catalog().Names(), catalog.PoolName)
 	var errs []error
 	for _, a := range p.Attachments {
 		if !a.Inline || slices.Contains(public, a.Name) {

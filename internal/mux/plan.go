@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/containernetworking/cni/pkg/types"
 	types100 "github.com/containernetworking/cni/pkg/types/100"
@@ -43,8 +44,7 @@ func (c *Call) PlanWith(lookUp func() (*plan.Workload, error)) (*plan.Plan, erro
 	if err != nil {
 		return nil, coded(types.ErrDecodingFailure, err)
 	}
-	networks := c.Catalog(args)
-	in := plan.Input{Config: c.Config, Interface: c.Interface, Args: args, Inherited: sandboxLinks(prev), Find: networks.Find}
+	in := plan.Input{Config: c.Config, Interface: c.Interface, Args: args, Inherited: sandboxLinks(prev), Find: c.Catalog().Find}
 	p, err := plan.Build(in)
 	if errors.Is(err, plan.ErrNeedWorkload) {
 		if in.Workload, err = lookUp(); err == nil {
@@ -52,7 +52,7 @@ func (c *Call) PlanWith(lookUp func() (*plan.Workload, error)) (*plan.Plan, erro
 		}
 	}
 	if err == nil {
-		err = c.keepPossible(p, networks.Bridge)
+		err = c.keepPossible(p)
 	}
 	if err != nil {
 		return nil, coded(types.ErrInvalidNetworkConfig, err)
@@ -63,26 +63,34 @@ func (c *Call) PlanWith(lookUp func() (*plan.Workload, error)) (*plan.Plan, erro
 	return p, nil
 }
 
-// Catalog returns the networks that the call's config can name.
-func (c *Call) Catalog(args plan.Args) *catalog.Catalog {
-	_, recent := args.Get("NOMAD_ALLOC_ID")
-	return &catalog.Catalog{
-		Dirs:   catalog.Dirs(c.Config.ConfDir, getenv(c.Environ, "NETCONFPATH")),
-		Bridge: catalog.Bridge{Bridge: c.Config.Bridge, RecentNomad: recent},
-		Log:    c.Log,
+// PlanOf is the plan of the given entries for no allocation in particular.
+func (c *Call) PlanOf(entries []config.Entry) (*plan.Plan, error) {
+	if len(entries) == 0 {
+		return &plan.Plan{}, nil
 	}
+	bare := &Call{Config: c.offline(), Interface: "eth0", Path: c.Path, Environ: c.Environ, Log: c.Log, catalog: c.Catalog()}
+	bare.Config.Networks = entries
+	return bare.PlanWith(nil)
+}
+
+// Catalog returns the networks that the call's config can name.
+func (c *Call) Catalog() *catalog.Catalog {
+	if c.catalog == nil {
+		c.catalog = &catalog.Catalog{
+			Dirs:   catalog.Dirs(c.Config.ConfDir, getenv(c.Environ, "NETCONFPATH")),
+			Bridge: catalog.Bridge{Bridge: c.Config.Bridge, RecentNomad: strings.Contains(";"+c.Args, ";NOMAD_ALLOC_ID=")},
+			Log:    c.Log,
+		}
+	}
+	return c.catalog
 }
 
 // keepPossible refuses a plan that this host cannot carry out, or drops the
 // attachment at fault if it is optional.
-func (c *Call) keepPossible(p *plan.Plan, bridge catalog.Bridge) error {
+func (c *Call) keepPossible(p *plan.Plan) error {
 	var kept []plan.Attachment
 	for _, a := range p.Attachments {
-		err := c.runner().Installed(a.Network)
-		if err == nil && a.Name == config.NomadBridge {
-			err = bridge.Verify()
-		}
-		switch {
+		switch err := c.Possible(a.Name, a.Network); {
 		case err == nil:
 			kept = append(kept, a)
 		case a.Optional:
@@ -93,6 +101,15 @@ func (c *Call) keepPossible(p *plan.Plan, bridge catalog.Bridge) error {
 	}
 	p.Attachments = kept
 	return nil
+}
+
+// Possible says why this host cannot attach a network, if it cannot.
+func (c *Call) Possible(name string, network config.Network) error {
+	err := c.runner().Installed(network)
+	if err == nil && name == config.NomadBridge {
+		err = c.Catalog().Bridge.Verify()
+	}
+	return err
 }
 
 // prevResult returns the result of the plugins before cnimux, or nil.

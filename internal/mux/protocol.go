@@ -170,8 +170,15 @@ func coded(code uint, err error) error {
 	if err == nil {
 		return nil
 	}
-	return types.NewError(codeOf(err, code), err.Error(), "")
+	return &codedError{err, &types.Error{Code: code}}
 }
+
+type codedError struct {
+	error
+	fallback *types.Error
+}
+
+func (e *codedError) Unwrap() []error { return []error{e.error, e.fallback} }
 
 // guard turns a panic into an error, so that the work is still undone.
 func guard(work func() error) (err error) {

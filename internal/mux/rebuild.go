@@ -45,7 +45,7 @@ func (c *Call) offline() *config.Config {
 // guess plans as ADD would have, passing over whatever would now make it refuse.
 func (c *Call) guess(links map[string][]netip.Prefix) *plan.Plan {
 	args, _ := plan.ParseArgs(c.Args)
-	networks, cfg := c.Catalog(args), c.offline()
+	networks, cfg := c.Catalog(), c.offline()
 	find := func(name string) (config.Network, error) {
 		network, _ := networks.Find(name) // with no plugins, it only holds its place
 		return network, nil
@@ -53,7 +53,7 @@ func (c *Call) guess(links map[string][]netip.Prefix) *plan.Plan {
 	_, selected := args.Get(plan.SelectionArg)
 	cfg.Networks = place(cfg.Networks, links, find)
 	if !selected && len(links) > 0 {
-		extra := place(selectable(cfg, networks), links, find)
+		extra := place(Selectable(cfg, networks), links, find)
 		cfg.Networks = append(cfg.Networks, slices.DeleteFunc(extra, func(e config.Entry) bool { return e.Interface == "" })...)
 	}
 	for _, args := range []plan.Args{args, nil} {
@@ -110,8 +110,8 @@ func place(entries []config.Entry, links map[string][]netip.Prefix, find func(st
 	return entries
 }
 
-// selectable returns an entry for each network that a job could have chosen.
-func selectable(cfg *config.Config, networks *catalog.Catalog) []config.Entry {
+// Selectable returns an entry for each installed network that some job may choose.
+func Selectable(cfg *config.Config, networks *catalog.Catalog) []config.Entry {
 	var entries []config.Entry
 	for _, name := range networks.Names() {
 		if slices.ContainsFunc(cfg.Selectable, func(s config.Selectable) bool { return text.Matches(name, s.Name) }) {

@@ -32,7 +32,7 @@ func (c *Call) askChildren(ctx context.Context) error {
 	if c.invalid != nil {
 		return c.invalid
 	}
-	p, err := c.basePlan()
+	p, err := c.PlanOf(c.Config.Networks)
 	if err != nil {
 		return err
 	}
@@ -45,15 +45,6 @@ func (c *Call) askChildren(ctx context.Context) error {
 		}
 	}
 	return nil
-}
-
-// basePlan is the plan of an allocation that selects nothing.
-func (c *Call) basePlan() (*plan.Plan, error) {
-	if len(c.Config.Networks) == 0 {
-		return &plan.Plan{}, nil
-	}
-	base := &Call{Config: c.offline(), Interface: "eth0", Path: c.Path, Environ: c.Environ, Log: c.Log}
-	return base.PlanWith(nil)
 }
 
 // tell sends a command that concerns no one container to each plugin of a

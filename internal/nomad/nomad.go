@@ -104,13 +104,3 @@ func sleep(ctx context.Context, pause time.Duration) bool {
 		return true
 	}
 }
-
-// Probe checks that the agent answers and that the token may read jobs.
-func (c *Client) Probe(ctx context.Context) error {
-	query := (&api.QueryOptions{AllowStale: true, Namespace: "*", PerPage: 1}).WithContext(ctx)
-	var ignored []struct{}
-	if _, err := c.api.Raw().Query("/v1/allocations", &ignored, query); err != nil {
-		return fmt.Errorf("asking Nomad at %s: %w", c.address, c.diagnose(err).cni())
-	}
-	return nil
-}

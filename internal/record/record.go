@@ -185,9 +185,16 @@ func (r *Record) Holds(attachment int) bool {
 	return false
 }
 
-// Abandoned reports whether the record is only waiting to be undone: its DEL
-// failed, or its namespace is gone.
-func (r *Record) Abandoned() bool { return r.State == Deleting || !r.Namespace.Alive() }
+// Abandoned says why the record is only waiting to be undone, or "" if it is not.
+func (r *Record) Abandoned() string {
+	switch {
+	case r.State == Deleting:
+		return "its DEL or rollback has not finished"
+	case !r.Namespace.Alive():
+		return "its namespace is gone"
+	}
+	return ""
+}
 
 // Reset forgets an attachment that has been undone, so that it can be made again.
 func (r *Record) Reset(attachment int) { r.Progress[attachment] = Progress{} }

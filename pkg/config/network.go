@@ -81,11 +81,15 @@ func (p *Plugin) UnmarshalJSON(data []byte) error {
 // MarshalJSON returns the plugin's object.
 func (p Plugin) MarshalJSON() ([]byte, error) { return p.raw.MarshalJSON() }
 
-// Setting returns the value of one of the plugin's keys, if it is a string.
-func (p Plugin) Setting(key string) (value string) {
-	var members map[string]json.RawMessage
-	_ = json.Unmarshal(p.raw, &members)
-	_ = json.Unmarshal(members[key], &value)
+// Setting returns the string to which the keys lead in the plugin's object, or "".
+func (p Plugin) Setting(keys ...string) (value string) {
+	raw := p.raw
+	for _, key := range keys {
+		var members map[string]json.RawMessage
+		_ = json.Unmarshal(raw, &members)
+		raw = members[key]
+	}
+	_ = json.Unmarshal(raw, &value)
 	return value
 }
 

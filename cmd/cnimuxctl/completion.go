@@ -1,0 +1,67 @@
+package main
+
+import (
+	"fmt"
+
+	"github.com/containernetworking/cni/pkg/utils"
+	"github.com/urfave/cli/v2"
+)
+
+// Both scripts ask cnimuxctl itself for the candidates, and fall back on file names.
+const (
+	bashCompletion = `_cnimuxctl() {
+	local word=${COMP_WORDS[COMP_CWORD]} asked=("${COMP_WORDS[@]:0:COMP_CWORD}")
+	[[ $word != -* ]] || asked+=(-)
+	mapfile -t COMPREPLY < <(compgen -W "$(SHELL=bash "${asked[@]}" --generate-bash-completion 2>/dev/null)" -- "$word")
+}
+complete -o default -F _cnimuxctl cnimuxctl
+`
+	zshCompletion = `#compdef cnimuxctl
+_cnimuxctl() {
+	local -a asked candidates
+	asked=("${(@)words[1,CURRENT-1]}")
+	[[ $words[CURRENT] != -* ]] || asked+=(-)
+	candidates=(${(f)"$(SHELL=sh "${asked[@]}" --generate-bash-completion 2>/dev/null)"})
+	compadd -a candidates || _files
+}
+if [[ $funcstack[1] == _cnimuxctl ]]; then _cnimuxctl "$@"; else compdef _cnimuxctl cnimuxctl; fi
+`
+)
+
+func completionCommand() *cli.Command {
+	return &cli.Command{
+		Name:         "completion",
+		Usage:        "print a shell's completion script",
+		ArgsUsage:    "bash|zsh|fish",
+		Description:  examples("source <(cnimuxctl completion bash)", "for this shell"),
+		Before:       arguments(1),
+		BashComplete: completeWith(func(*cli.Context) []string { return []string{"bash", "zsh", "fish"} }),
+		Action:       completion,
+	}
+}
+
+func completion(c *cli.Context) error {
+	fish, err := c.App.ToFishCompletion()
+	if err != nil {
+		return err
+	}
+	shell := c.Args().First()
+	script, known := map[string]string{"bash": bashCompletion, "zsh": zshCompletion, "fish": fish}[shell]
+	if !known {
+		return fmt.Errorf("there is no completion for %q; choose bash, zsh or fish", shell)
+	}
+	return show(c, map[string]string{"shell": shell, "script": script}, func(p *page) { p.WriteString(script) })
+}
+
+// completeWith completes a command's flags, and its argument from candidates.
+func completeWith(candidates func(*cli.Context) []string) cli.BashCompleteFunc {
+	return func(c *cli.Context) {
+		cli.DefaultCompleteWithFlags(c.Command)(c)
+		for _, candidate := range candidates(c) {
+			// The shell expands what it is given.
+			if utils.ValidateNetworkName(candidate) == nil {
+				fmt.Println(candidate)
+			}
+		}
+	}
+}

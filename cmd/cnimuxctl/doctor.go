@@ -1,0 +1,39 @@
+package main
+
+import (
+	"slices"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/cnimux/cnimux/internal/audit"
+	"github.com/cnimux/cnimux/internal/text"
+)
+
+func doctorCommand() *cli.Command {
+	return &cli.Command{
+		Name:        "doctor",
+		Usage:       "check that this host has what its conflists need",
+		Description: examples("sudo cnimuxctl doctor", "binaries, kernel, devices, daemons"),
+		Before:      arguments(0),
+		Action:      doctor,
+	}
+}
+
+func doctor(c *cli.Context) error {
+	checks := siteOf(c).Doctor(c.Context)
+	err := show(c, checks, func(p *page) {
+		var rows [][]string
+		for _, check := range checks {
+			verdict := "FAIL"
+			if check.OK {
+				verdict = "ok"
+			}
+			rows = append(rows, []string{verdict, check.Name, text.Line(check.Detail, 1000)})
+		}
+		p.table(rows, 0)
+	})
+	if err == nil && slices.ContainsFunc(checks, func(check audit.Check) bool { return !check.OK }) {
+		return errReported
+	}
+	return err
+}

@@ -1,0 +1,121 @@
+package main
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/cnimux/cnimux/internal/audit"
+	"github.com/cnimux/cnimux/pkg/config"
+	"github.com/cnimux/cnimux/pkg/plan"
+)
+
+// forecast is a plan as the plan command shows it. Its JSON is promised to users.
+type forecast struct {
+	Network      string    `json:"network"`
+	Job          *job      `json:"job,omitempty"`
+	Attachments  []planned `json:"attachments"`
+	Advertised   string    `json:"advertised"`   // these three are interfaces, or ""
+	DefaultRoute string    `json:"defaultRoute"` // as far as the files show
+	Ports        string    `json:"ports"`
+	Labels       []string  `json:"labels,omitempty"`
+	Warnings     []string  `json:"warnings,omitempty"`
+}
+
+type planned struct {
+	Network   string         `json:"network"`
+	Interface string         `json:"interface"`
+	Plugins   []string       `json:"plugins"`
+	Optional  bool           `json:"optional,omitempty"`
+	IPs       []string       `json:"ips,omitempty"`
+	MAC       string         `json:"mac,omitempty"`
+	Routes    []netip.Prefix `json:"routes,omitempty"`
+	Args      []string       `json:"args"`
+}
+
+func forecastOf(use audit.Use, p *plan.Plan) forecast {
+	f := forecast{Network: use.Outer.Name, Job: jobOf(p), Advertised: p.Attachments[0].Interface, Warnings: p.Warnings}
+	for _, a := range p.Attachments {
+		shown := planned{Network: a.Name, Interface: a.Interface, Optional: a.Optional, IPs: a.IPs, MAC: a.MAC, Routes: a.Routes, Args: strings.Split(a.Args, ";")}
+		for _, plugin := range a.Network.Plugins {
+			shown.Plugins = append(shown.Plugins, plugin.Type)
+		}
+		if a.Ports && use.Config.Capabilities["portMappings"] {
+			f.Ports = a.Interface
+		}
+		f.Attachments = append(f.Attachments, shown)
+	}
+	byRank := slices.SortedFunc(slices.Values(p.Attachments), func(a, b plan.Attachment) int { return cmp.Compare(a.Rank, b.Rank) })
+	if i := slices.IndexFunc(byRank, bringsDefault); i >= 0 {
+		f.DefaultRoute = byRank[i].Interface
+	}
+	if endpoint := use.Endpoint(p); endpoint != nil {
+		f.Labels = endpoint.Labels
+	}
+	return f
+}
+
+// bringsDefault goes by the network's settings, and takes it that DHCP brings one.
+func bringsDefault(a plan.Attachment) bool {
+	if a.DefaultRoute != nil {
+		return *a.DefaultRoute
+	}
+	return a.Cilium || slices.ContainsFunc(a.Network.Plugins, func(plugin config.Plugin) bool {
+		type route struct{ Dst string }
+		var conf struct {
+			IsDefaultGateway bool
+			IPAM             struct{ Routes []route }
+		}
+		raw, _ := plugin.MarshalJSON()
+		_ = json.Unmarshal(raw, &conf) // other plugins have other shapes
+		return conf.IsDefaultGateway || plugin.IPAM == "dhcp" ||
+			slices.ContainsFunc(conf.IPAM.Routes, func(r route) bool { return strings.HasSuffix(r.Dst, "/0") })
+	})
+}
+
+func (f forecast) write(p *page) {
+	if f.Job != nil {
+		p.line("Job %s", f.Job)
+		p.line("")
+	}
+	rows := [][]string{{"INTERFACE", "NETWORK", "PLUGINS", "ROLE"}}
+	for _, a := range f.Attachments {
+		rows = append(rows, []string{a.Interface, a.Network, orDash(a.Plugins...), orDash(f.roles(a)...)})
+	}
+	p.table(rows, noColumn)
+	heading := "Arguments"
+	if f.Job == nil {
+		heading += " (for a made-up job; see --alloc)"
+	}
+	var args []string
+	for _, a := range f.Attachments {
+		args = append(args, a.Interface+": "+strings.Join(a.Args, ";"))
+	}
+	p.section(heading, args)
+	p.section("Cilium labels", f.Labels)
+	p.section("Warnings", f.Warnings)
+}
+
+func (f forecast) roles(a planned) []string {
+	var roles []string
+	for _, role := range []struct {
+		text string
+		has  bool
+	}{
+		{"advertised", a.Interface == f.Advertised},
+		{"default route", a.Interface == f.DefaultRoute},
+		{"ports", a.Interface == f.Ports},
+		{"optional", a.Optional},
+		{fmt.Sprint("ips ", a.IPs), len(a.IPs) > 0},
+		{"mac " + a.MAC, a.MAC != ""},
+		{fmt.Sprint("routes ", a.Routes), len(a.Routes) > 0},
+	} {
+		if role.has {
+			roles = append(roles, role.text)
+		}
+	}
+	return roles
+}

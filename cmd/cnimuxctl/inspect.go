@@ -1,0 +1,95 @@
+package main
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/urfave/cli/v2"
+)
+
+func inspectCommand() *cli.Command {
+	return &cli.Command{
+		Name:        "inspect",
+		Usage:       "show all that is recorded of one allocation",
+		ArgsUsage:   "ID",
+		Description: examples("sudo cnimuxctl inspect 5f3a", "the start of the id is enough"),
+		Flags:       []cli.Flag{&cli.StringFlag{Name: "network", Usage: "choose the conflist `NAME`, if the container is in several"}},
+		Before:      arguments(1),
+		BashComplete: completeWith(func(c *cli.Context) (ids []string) {
+			keys, _ := keysOf(c)
+			for _, key := range keys {
+				ids = append(ids, shortID(key.ContainerID))
+			}
+			return ids
+		}),
+		Action: inspect,
+	}
+}
+
+func inspect(c *cli.Context) error {
+	keys, err := keysOf(c)
+	if err != nil {
+		return err
+	}
+	prefix, network := c.Args().First(), c.String("network")
+	exact := slices.ContainsFunc(keys, func(key stored) bool { return key.ContainerID == prefix })
+	found, err := describeAll(slices.DeleteFunc(keys, func(key stored) bool {
+		return !strings.HasPrefix(key.ContainerID, prefix) || exact && key.ContainerID != prefix || network != "" && key.Network != network
+	}))
+	switch {
+	case err != nil:
+		return err
+	case len(found) == 0:
+		return fmt.Errorf("no allocation's id starts with %q; see cnimuxctl list", prefix)
+	case len(found) > 1:
+		return fmt.Errorf("%q matches %d records, such as %s in %s and %s in %s; give more of the id, or --network",
+			prefix, len(found), found[0].ID, found[0].Network, found[1].ID, found[1].Network)
+	}
+	return show(c, found[0], found[0].write)
+}
+
+func (alloc allocation) write(p *page) {
+	rows := [][]string{{"Allocation", alloc.ID}, {"Conflist", alloc.Network}, {"State", alloc.State}}
+	if alloc.Reason != "" {
+		rows = append(rows, []string{"Reason", alloc.Reason})
+	}
+	if alloc.State != unreadable {
+		rows = append(rows, alloc.Job.row(), []string{"Netns", alloc.Netns}, []string{"Created", alloc.Created.Format(time.RFC3339)})
+	}
+	p.table(rows, 1)
+	rows = [][]string{{}, {"INTERFACE", "NETWORK", "MAC", "ADDRESSES"}}
+	var skipped []string
+	for _, a := range alloc.Attachments {
+		if a.Primary {
+			a.Network += " (primary)"
+		}
+		if a.Skipped != "" {
+			skipped = append(skipped, a.Network+": "+a.Skipped)
+		}
+		rows = append(rows, []string{a.Interface, a.Network, orDash(a.MAC), a.addresses()})
+	}
+	p.table(rows, noColumn)
+	p.section("Skipped", skipped)
+	p.section("Meta", alloc.Job.meta())
+	p.section("Cilium labels", alloc.Labels)
+}
+
+func (j *job) row() []string {
+	if j != nil && !j.Verified {
+		return []string{"Job", j.String() + " (from CNI_ARGS, not verified)"}
+	}
+	return []string{"Job", j.String()}
+}
+
+func (j *job) meta() (pairs []string) {
+	if j == nil {
+		return nil
+	}
+	for _, key := range slices.Sorted(maps.Keys(j.Meta)) {
+		pairs = append(pairs, key+"="+j.Meta[key])
+	}
+	return pairs
+}

@@ -1,0 +1,213 @@
+package audit
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cnimux/cnimux/internal/cilium"
+	"github.com/cnimux/cnimux/internal/delegate"
+	"github.com/cnimux/cnimux/internal/host"
+	"github.com/cnimux/cnimux/internal/nomad"
+	"github.com/cnimux/cnimux/internal/sandbox"
+	"github.com/cnimux/cnimux/pkg/config"
+	"github.com/cnimux/cnimux/pkg/plan"
+)
+
+// patience is how long one check may take.
+const patience = 8 * time.Second
+
+// Check is one thing that a conflist needs of the host.
+type Check struct {
+	Name   string `json:"name"`
+	OK     bool   `json:"ok"`
+	Detail string `json:"detail"` // what was found, or what is wrong and the fix
+}
+
+type doctor struct {
+	ctx    context.Context
+	runner *delegate.Runner
+	checks []Check
+}
+
+// Doctor checks the host against every conflist that uses cnimux.
+func (s Site) Doctor(ctx context.Context) []Check {
+	d := &doctor{ctx: ctx, runner: &delegate.Runner{Path: s.Path, Environ: os.Environ(), Log: s.Log}}
+	d.binary(config.Type)
+	uses := s.Uses()
+	if len(uses) == 0 {
+		_, err := s.Find("")
+		d.check("conflists", func(context.Context) (string, error) { return "", err })
+	}
+	for _, u := range uses {
+		d.use(s, u)
+	}
+	return d.checks
+}
+
+// check runs a check, unless one of that name has been run.
+func (d *doctor) check(name string, run func(context.Context) (string, error)) {
+	if slices.ContainsFunc(d.checks, func(c Check) bool { return c.Name == name }) {
+		return
+	}
+	ctx, cancel := context.WithTimeout(d.ctx, patience)
+	defer cancel()
+	detail, err := run(ctx)
+	if err != nil {
+		detail = err.Error()
+	}
+	d.checks = append(d.checks, Check{name, err == nil, detail})
+}
+
+func withFix(err error, fix string) error {
+	if errors.Is(err, os.ErrPermission) {
+		fix = "run cnimuxctl as root"
+	}
+	if err != nil {
+		return fmt.Errorf("%w; %s", err, fix)
+	}
+	return nil
+}
+
+func (d *doctor) use(s Site, u Use) {
+	d.check("conflist "+u.Outer.Name, func(context.Context) (string, error) {
+		report, err := s.Validate([]string{u.File.Path})
+		if err == nil && report.Count(Error) > 0 {
+			err = fmt.Errorf("ADD would refuse it; run cnimuxctl validate %s", u.File.Path)
+		}
+		return u.File.Path, err
+	})
+	d.check("state folder "+u.Config.StateDir, func(context.Context) (string, error) {
+		return "writable", withFix(writable(u.Config.StateDir), `make room, or set "stateDir" to a writable folder`)
+	})
+	for _, plugin := range u.Outer.Plugins {
+		d.plugin(plugin, nil)
+	}
+	needsNomad := u.Config.Nomad != nil || slices.ContainsFunc(u.Config.Selectable, func(s config.Selectable) bool { return s.Namespaces != nil })
+	for _, m := range u.members() {
+		for _, plugin := range m.network.Plugins {
+			d.plugin(plugin, m.subnets)
+			if plugin.Type == plan.CiliumPlugin {
+				needsNomad = needsNomad || u.Config.Cilium.Labels != config.LabelsOff
+				agent := cilium.Find(u.Config.Cilium)
+				d.check("Cilium "+string(agent), func(ctx context.Context) (string, error) { return "the agent answers", agent.Await(ctx) })
+			}
+		}
+	}
+	if needsNomad {
+		d.check("Nomad for "+u.Outer.Name, func(ctx context.Context) (string, error) { return askNomad(ctx, u.Config.Nomad) })
+	}
+}
+
+// writable looks at the folder, or at its parent if ADD has yet to make it.
+func writable(dir string) error {
+	var space unix.Statfs_t
+	err := unix.Statfs(dir, &space)
+	if errors.Is(err, os.ErrNotExist) && filepath.Dir(dir) != dir {
+		return writable(filepath.Dir(dir))
+	}
+	if err == nil && space.Blocks > 0 && space.Bfree == 0 {
+		return unix.ENOSPC
+	}
+	return cmp.Or(err, unix.Access(dir, unix.W_OK))
+}
+
+func askNomad(ctx context.Context, cfg *config.Nomad) (string, error) {
+	client, err := nomad.Connect(cfg)
+	if err != nil {
+		return "", err
+	}
+	defer client.Close()
+	namespaces, err := client.Readable(ctx)
+	return "jobs can be read in: " + strings.Join(namespaces, ", "), err
+}
+
+func (d *doctor) plugin(plugin config.Plugin, subnets []netip.Prefix) {
+	for _, binary := range delegate.Binaries(plugin) {
+		d.binary(binary)
+	}
+	d.linkType(plugin.Type)
+	if plugin.Type == "bridge" {
+		d.linkType("ptp") // a bridge's ports are veths too
+	}
+	if device := cmp.Or(plugin.Setting("master"), plugin.Setting("device")); device != "" {
+		d.check("device "+device, func(context.Context) (string, error) { return "present", findDevice(device, plugin) })
+	}
+	if plugin.Masquerades || (plugin.Type == "portmap" || plugin.Type == "firewall") && cmp.Or(plugin.Setting("backend"), "iptables") == "iptables" {
+		d.iptables("iptables")
+		if slices.ContainsFunc(subnets, func(p netip.Prefix) bool { return p.Addr().Is6() }) {
+			d.iptables("ip6tables")
+		}
+	}
+	if plugin.IPAM == "dhcp" {
+		d.dhcp(cmp.Or(plugin.Setting("ipam", "daemonSocketPath"), "/run/cni/dhcp.sock"))
+	}
+}
+
+func findDevice(name string, plugin config.Plugin) error {
+	device, err := net.InterfaceByName(name)
+	switch {
+	case err != nil && plugin.Type == "host-device":
+		return errors.New(`it is not on the host; unless an allocation has it now, correct "device"`)
+	case err != nil:
+		return errors.New(`there is no such device; create it, or correct "master"`)
+	case device.Flags&net.FlagUp == 0 && plugin.Type != "host-device":
+		return fmt.Errorf("it is down; run: ip link set %s up", name)
+	}
+	return nil
+}
+
+func (d *doctor) binary(name string) {
+	d.check("plugin "+name, func(ctx context.Context) (string, error) {
+		path, err := d.runner.Find(name)
+		if err != nil {
+			return "", err
+		}
+		spoken, err := d.runner.Versions(ctx, name)
+		if err != nil {
+			return "", withFix(err, "reinstall "+path)
+		}
+		cmd := exec.CommandContext(ctx, path)
+		cmd.Env, cmd.WaitDelay = []string{}, time.Second
+		banner, _ := cmd.CombinedOutput() // a plugin need not have one
+		first, _, _ := strings.Cut(string(banner), "\n")
+		version := cmp.Or(regexp.MustCompile(`v?\d+\.\d+\.\d+\S*`).FindString(first), "version unknown")
+		return fmt.Sprintf("%s, CNI %s to %s", version, slices.Min(spoken), slices.Max(spoken)), nil
+	})
+}
+
+func (d *doctor) linkType(plugin string) {
+	if kind, module := delegate.LinkType(plugin); kind != "" {
+		d.check("kernel "+kind, func(context.Context) (string, error) {
+			return "supported", withFix(sandbox.TryLink(kind), "try modprobe "+module)
+		})
+	}
+}
+
+func (d *doctor) iptables(name string) {
+	d.check(name, func(context.Context) (string, error) {
+		return "works", withFix(host.TryIPTables(name == "ip6tables"), "install iptables, and run cnimuxctl as root")
+	})
+}
+
+func (d *doctor) dhcp(socket string) {
+	d.check("DHCP daemon "+socket, func(ctx context.Context) (string, error) {
+		conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
+		if err != nil {
+			return "", withFix(err, "start it with: dhcp daemon")
+		}
+		return "listening", conn.Close()
+	})
+}

@@ -1,0 +1,65 @@
+package nomad
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/hashicorp/nomad/api"
+)
+
+// This file has the questions that only cnimuxctl asks.
+
+type listed struct{ ID, Name string }
+
+func (c *Client) list(ctx context.Context, path string, query api.QueryOptions) ([]listed, error) {
+	var items []listed
+	if _, err := c.api.Raw().Query(path, &items, query.WithContext(ctx)); err != nil {
+		return nil, c.asking(c.diagnose(err))
+	}
+	return items, nil
+}
+
+func (c *Client) asking(f *failure) error {
+	return fmt.Errorf("asking Nomad at %s: %w", c.address, f.cni())
+}
+
+// Readable returns the namespaces whose allocations the token may read, and
+// fails if there is none. Listing them takes the same right as reading one.
+func (c *Client) Readable(ctx context.Context) ([]string, error) {
+	namespaces, err := c.list(ctx, "/v1/namespaces", api.QueryOptions{})
+	var names []string
+	for _, namespace := range namespaces {
+		if _, err = c.list(ctx, "/v1/allocations", api.QueryOptions{Namespace: namespace.Name, PerPage: 1}); err == nil {
+			names = append(names, namespace.Name)
+		}
+	}
+	switch {
+	case names != nil:
+		return names, nil
+	case err != nil:
+		return nil, err
+	}
+	return nil, c.asking(c.diagnoseReply(http.StatusForbidden, ""))
+}
+
+// Complete returns the id of the one allocation whose id starts with prefix.
+func (c *Client) Complete(ctx context.Context, prefix string) (string, error) {
+	const fullLength = 36
+	if len(prefix) >= fullLength {
+		return prefix, nil
+	}
+	// Nomad takes only whole bytes of a prefix.
+	whole := prefix[:min(8, len(prefix)&^1)]
+	found, err := c.list(ctx, "/v1/allocations", api.QueryOptions{Namespace: "*", Prefix: whole})
+	found = slices.DeleteFunc(found, func(a listed) bool { return !strings.HasPrefix(a.ID, prefix) })
+	if err == nil && len(found) != 1 {
+		err = fmt.Errorf("%d allocations that the token may read start with %q; give the full id", len(found), prefix)
+	}
+	if err != nil {
+		return "", err
+	}
+	return found[0].ID, nil
+}
