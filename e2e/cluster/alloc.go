@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"fmt"
+	"os"
 	"strings"
 
 	"github.com/hashicorp/nomad/api"
@@ -115,4 +116,12 @@ func (a *Alloc) Successor() *Alloc {
 		return fmt.Errorf("its successor %q is not running", id)
 	})
 	return next
+}
+
+// released reports whether Nomad is past DEL, after which it unmounts the
+// namespace. Old sometimes fails to, and only logs that.
+func (a *Alloc) released() bool {
+	c := a.Job.cluster
+	_, err := os.Stat(a.Path)
+	return err != nil || strings.Contains(c.host.Read(c.clients[a.Node].Process.Log), "failed to unmount NS: at /var/run/netns/"+a.ID)
 }

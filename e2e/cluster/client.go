@@ -50,8 +50,7 @@ client {
   servers           = [%q]
   network_interface = %q
   cpu_total_compute = 100000
-  # The test host's disk is a small tmpfs, and its logs are wanted to the end.
-  disk_total_mb            = 100000
+  # Tests read the logs of allocations that have ended.
   gc_max_allocs            = 1000
   gc_disk_usage_threshold  = 100
   gc_inode_usage_threshold = 100
@@ -60,10 +59,22 @@ client {
     "driver.allowlist"     = "raw_exec"
   }
 }
+`
+
+var versionConfig = map[string]string{
+	Current: `
+client { disk_total_mb = 100000 } # the test host's disk is a small tmpfs
 plugin "raw_exec" {
   config { enabled = true }
+}`,
+	Old: `
+plugin "raw_exec" {
+  config {
+    enabled    = true
+    no_cgroups = true
+  }
+}`,
 }
-`
 
 // hideCgroups takes the machine's cgroups out of the private mount table, where
 // they lie beneath the host's own /sys. Nomad then runs without any.
@@ -89,14 +100,10 @@ func (c *Cluster) StartClient(options ClientOptions) *Client {
 	}
 	config := fmt.Sprintf(clientConfig, client.Name, client.dir()+"/data",
 		cmp.Or(client.Address, "127.0.0.1"), cmp.Or(client.Server, c.Address), client.Interface)
-	if c.Version == Old {
-		config = strings.Replace(config, "disk_total_mb", "# disk_total_mb", 1) // a newer key
-		// It leaves sockets among the temporary files, which snapshots count.
-		client.Env = append([]string{"TMPDIR=" + client.dir()}, client.Env...)
-	}
 	client.Sh("%s", hideCgroups)
 	client.write("1.hcl", agentConfig+config+c.securityConfig("client"))
-	client.write("2.hcl", client.Config)
+	client.write("2.hcl", versionConfig[c.Version])
+	client.write("3.hcl", client.Config)
 	client.Start()
 	c.host.Eventually("the Nomad client to be ready", Patience, client.ready)
 	return client

@@ -162,7 +162,7 @@ func (j *Job) Stop() {
 			if stub.ClientStatus == api.AllocClientStatusPending || stub.ClientStatus == api.AllocClientStatusRunning {
 				return fmt.Errorf("%s is %s", stub.Name, stub.ClientStatus)
 			}
-			if _, err := os.Stat(j.alloc(stub).Path); err == nil {
+			if !j.alloc(stub).released() {
 				return fmt.Errorf("%s still has its namespace", stub.Name)
 			}
 		}
