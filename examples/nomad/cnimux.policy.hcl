@@ -1,0 +1,4 @@
+# All that cnimux's token needs: to read the allocation that it is attaching.
+namespace "*" {
+  capabilities = ["read-job"]
+}
