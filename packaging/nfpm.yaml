@@ -1,0 +1,25 @@
+# The .deb and .rpm. Sources are named from a folder that stage.sh has filled.
+name: cnimux
+version: ${VERSION}
+arch: ${ARCH}
+section: net
+priority: optional
+license: Apache-2.0
+maintainer: The cnimux project
+description: |
+  CNI plugin that gives a Nomad allocation several networks
+  Includes cnimuxctl, which checks configs and shows and cleans up attachments.
+rpm:
+  buildhost: localhost
+contents:
+  - {src: cnimux, dst: /opt/cni/bin/cnimux}
+  - {src: cnimuxctl, dst: /usr/bin/cnimuxctl}
+  - {src: completions/cnimuxctl.bash, dst: /usr/share/bash-completion/completions/cnimuxctl}
+  - {src: completions/cnimuxctl.zsh, dst: /usr/share/zsh/vendor-completions/_cnimuxctl, packager: deb}
+  - {src: completions/cnimuxctl.zsh, dst: /usr/share/zsh/site-functions/_cnimuxctl, packager: rpm}
+  - {src: completions/cnimuxctl.fish, dst: /usr/share/fish/vendor_completions.d/cnimuxctl.fish}
+  - {src: systemd/cnimux-gc.service, dst: /usr/lib/systemd/system/cnimux-gc.service}
+  - {src: systemd/cnimux-gc.timer, dst: /usr/lib/systemd/system/cnimux-gc.timer}
+  - {dst: /usr/share/cnimux, type: dir}
+  - {src: cnimux.schema.json, dst: /usr/share/cnimux/cnimux.schema.json}
+  - {src: LICENSE, dst: /usr/share/cnimux/LICENSE}
