@@ -100,7 +100,8 @@ func (a *Alloc) AwaitLog(task, wanted string) string {
 	return logs
 }
 
-// Successor waits until the allocation that replaces this one runs.
+// Successor waits until an allocation runs in this one's place. It passes over
+// any that fail on the way, and logs why they did.
 func (a *Alloc) Successor() *Alloc {
 	h := a.Job.cluster.host
 	h.Helper()
@@ -108,13 +109,17 @@ func (a *Alloc) Successor() *Alloc {
 	h.Eventually(a.Name+" to be replaced", Patience, func() error {
 		id := a.Info().NextAllocation
 		for _, stub := range a.Job.allocations() {
-			if stub.ID == id && stub.ClientStatus == api.AllocClientStatusRunning {
+			if stub.ID == id && stub.ClientStatus != api.AllocClientStatusPending {
 				next = a.Job.alloc(stub)
 				return nil
 			}
 		}
-		return fmt.Errorf("its successor %q is not running", id)
+		return fmt.Errorf("its successor %q has not started", id)
 	})
+	if next.Info().ClientStatus != api.AllocClientStatusRunning {
+		h.Logf("a successor did not run:\n%s", next.Events())
+		return next.Successor()
+	}
 	return next
 }
 

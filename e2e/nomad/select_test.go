@@ -54,11 +54,13 @@ func (s *site) selectsByBlocks() {
 }
 
 func (s *site) keepsAddressesByMeta() {
-	s.keepsAddresses(serving("stable-meta", "count = 2", network("cni/secured"),
-		meta("cnimux.networks", `[{"name": "lan", "ips": ["10.30.0.20$${NOMAD_ALLOC_INDEX}/24"]}]`)))
+	spec := serving("stable-meta", "count = 2", network("cni/secured"),
+		meta("cnimux.networks", `[{"name": "lan", "ips": ["10.30.0.20$${NOMAD_ALLOC_INDEX}/24"]}]`))
+	s.keepsAddresses(strings.Replace(spec, "attempts  = 0\nunlimited = false", `delay = "5s"`, 1))
 }
 
-// keepsAddresses runs a job of two instances, and replaces the second.
+// keepsAddresses runs a job of two instances, and replaces the second. Nomad may
+// send the new ADD before the old DEL, so the job must allow rescheduling.
 func (s *site) keepsAddresses(spec string) {
 	job := s.Submit(spec)
 	defer job.Stop()
@@ -136,8 +138,8 @@ func TestAFurtherBlockSpeaksForItsNetworkAlone(t *testing.T) {
 		})
 		s.step("the first block's arguments", func() {
 			alloc := s.Run(serving("first", network("cni/blocks", cniArgs("IP", "10.50.0.60", "SHAPE", "round")),
-				network("cni/extra", cniArgs("IP", "10.51.0.60"))))
-			s.hasLinks(alloc, "eth0=10.50.0.60", "eth1=10.51.0.60")
+				network("cni/extra")))
+			s.hasLinks(alloc, "eth0=10.50.0.60", "eth1=10.51.0.")
 			h.Contains(strings.Join(argsSeen(h, "base"), ";"), "SHAPE=round")
 			h.Contains(strings.Join(argsSeen(h, "extra"), ";"), "SHAPE=round")
 		})

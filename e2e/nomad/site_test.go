@@ -97,7 +97,7 @@ func (s *site) advertises(alloc *cluster.Alloc, link string) {
 // outer writes a conflist for mode "cni/<name>": any plugins given, then cnimux.
 func outer(h *rig.Host, name, keys string, before ...string) {
 	h.Helper()
-	plugins := append(before, `{"type": "cnimux", "capabilities": {"portMappings": true}, `+keys+`}`)
+	plugins := append(slices.Clone(before), `{"type": "cnimux", "capabilities": {"portMappings": true}, `+keys+`}`)
 	h.Write(rig.ConfDir+"/"+name+".conflist",
 		fmt.Sprintf(`{"cniVersion": "1.0.0", "name": %q, "plugins": [%s]}`, name, strings.Join(plugins, ", ")))
 }

@@ -3,6 +3,11 @@ job "stable-address" {
   group "app" {
     count = 2
 
+    # A replacement can start before its predecessor has freed the address.
+    reschedule {
+      delay = "5s"
+    }
+
     network {
       mode = "cni/secured"
       cni {
