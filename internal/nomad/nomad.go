@@ -77,6 +77,7 @@ func (c *Client) Close() { c.api.Close() }
 func (c *Client) Workload(ctx context.Context, id string) (*plan.Workload, error) {
 	query := (&api.QueryOptions{AllowStale: true}).WithContext(ctx)
 	var last *failure
+	refusals := 0 // in a row
 	for pause := 50 * time.Millisecond; ; pause = min(2*pause, time.Second) {
 		var alloc allocation
 		_, err := c.api.Raw().Query("/v1/allocation/"+url.PathEscape(id), &alloc, query)
@@ -86,7 +87,11 @@ func (c *Client) Workload(ctx context.Context, id string) (*plan.Workload, error
 		if last == nil || ctx.Err() == nil {
 			last = c.diagnose(err)
 		}
-		if last.refused && query.AllowStale {
+		// A restarting server checks the token before it waits to be leader,
+		// so even the leader's refusal counts only when it is repeated.
+		if !last.refused {
+			refusals = 0
+		} else if refusals++; refusals < 3 {
 			query.AllowStale = false
 			continue
 		}
