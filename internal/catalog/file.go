@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/containernetworking/cni/pkg/version"
 
@@ -36,9 +37,13 @@ func (f *File) load() (err error) {
 	if f.Text, err = readLimited(f.Path); err != nil {
 		return err
 	}
+	return f.parse()
+}
+
+func (f *File) parse() error {
 	var head struct{ Name string }
-	if json.Unmarshal(f.Text, &head) != nil {
-		if err = f.standardize(); err != nil {
+	if !utf8.Valid(f.Text) || json.Unmarshal(f.Text, &head) != nil {
+		if err := f.standardize(); err != nil {
 			return err
 		}
 		if json.Unmarshal(f.Text, &head) != nil {

@@ -58,7 +58,9 @@ func (r *Runner) Run(ctx context.Context, call Call) (*types100.Result, error) {
 		}
 	}
 	if err != nil {
-		return nil, explain(call.Plugin.Type, err)
+		e := explain(call.Plugin.Type, err)
+		e.TooOld = e.TooOld || r.checksBadly(ctx, call)
+		return nil, e
 	}
 	if call.Command != "ADD" {
 		return nil, nil
@@ -105,6 +107,17 @@ func (r *Runner) environ(call Call) []string {
 	return append(append(env, call.Env...), // of two values for a variable, os/exec takes the last
 		"CNI_COMMAND="+call.Command, "CNI_CONTAINERID="+call.ContainerID, "CNI_NETNS="+call.Netns,
 		"CNI_IFNAME="+call.Interface, "CNI_ARGS="+call.Args, "CNI_PATH="+strings.Join(r.Path, string(filepath.ListSeparator)))
+}
+
+// checksBadly reports whether a failed call was the CHECK of an old portmap,
+// which demands IPv6 rules of an IPv4 attachment. Distributions build it
+// without a version, so the CNI versions that it speaks have to date it.
+func (r *Runner) checksBadly(ctx context.Context, call Call) bool {
+	if call.Command != "CHECK" || call.Plugin.Type != "portmap" {
+		return false
+	}
+	spoken, err := r.Versions(ctx, call.Plugin.Type)
+	return err == nil && !slices.Contains(spoken, "1.1.0")
 }
 
 func refusesVersion(err error) bool {

@@ -71,7 +71,7 @@ func explain(plugin string, err error) *Error {
 		} else {
 			e.Cause += "; a kernel module that the plugin needs may be missing"
 		}
-	case strings.Contains(cause, "link not found") && strings.Contains(cause, "master"):
+	case strings.Contains(cause, "link not found") && (strings.HasSuffix(plugin, "vlan") || strings.Contains(cause, "master")):
 		e.Cause += `; create that device on the host, or correct "master"`
 	case strings.Contains(cause, "error dialing dhcp daemon"):
 		e.Cause += "; start the plugin's daemon with: dhcp daemon"

@@ -14,9 +14,9 @@ import (
 	"github.com/cnimux/cnimux/pkg/result"
 )
 
-// stage is what an attachment's plugins find when they get DEL. Plugins skip
-// part of their clean-up, masquerade rules above all, when the interface or
-// the namespace is gone, so a stand-in takes its place.
+// stage is what an attachment's plugins find when they get DEL. They read the
+// addresses to clean up after, masquerade rules above all, from the link that
+// they delete. So stand-ins replace an address, link or namespace that is gone.
 type stage struct {
 	ns        *sandbox.Sandbox // nil for none
 	link      string
@@ -42,8 +42,8 @@ func (s *session) setStage(i int) *stage {
 	if progress.Link == nil {
 		return st
 	}
-	if present == nil {
-		st.addStandIn(progress.Link.Addresses)
+	if err := st.restore(progress.Link, present); err != nil {
+		s.log.Warn("plugins may leave rules behind", "error", err)
 	}
 	if st.prev == nil {
 		st.prev = resultOf(a.Interface, st.path(), progress.Link.Addresses)
@@ -95,19 +95,24 @@ func resultOf(link, netns string, addresses []netip.Prefix) *types100.Result {
 	return result.Merge(nil, netns, result.Part{Interface: link, Result: r})
 }
 
-func (st *stage) addStandIn(addresses []netip.Prefix) {
-	var err error
+// restore puts back what is missing of the recorded link.
+func (st *stage) restore(recorded, present *sandbox.Link) (err error) {
 	if st.ns == nil {
-		st.ns, err = sandbox.Throwaway()
 		st.throwaway = true
+		if st.ns, err = sandbox.Throwaway(); err != nil {
+			return err
+		}
 	}
-	if err == nil {
-		st.standIn = true
-		err = st.ns.StandIn(st.link, addresses)
+	if present == nil {
+		present, st.standIn = &sandbox.Link{}, true
+		err = st.ns.StandIn(st.link)
 	}
-	if err != nil {
-		st.log.Warn("plugins may leave rules behind", "error", err)
+	for _, address := range recorded.Addresses {
+		if err == nil && !present.Holds(address.Addr()) {
+			err = st.ns.Assign(st.link, address)
+		}
 	}
+	return err
 }
 
 // path is empty if there is no namespace: plugins fail on a path that is a plain file.

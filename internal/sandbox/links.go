@@ -118,21 +118,25 @@ func (s *Sandbox) RaiseLoopback() error {
 	return nil
 }
 
-// StandIn makes an idle link in the place of one that is gone. Plugins read
-// the addresses that they must clean up after from the link they delete. It is
-// a bridge because every host has those, and it has no peer for a plugin to chase.
-func (s *Sandbox) StandIn(name string, addresses []netip.Prefix) error {
+// StandIn makes an idle link in the place of one that is gone. It is a bridge
+// because every host has those, and it has no peer for a plugin to chase.
+func (s *Sandbox) StandIn(name string) error {
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name = name
-	link := &netlink.Bridge{LinkAttrs: attrs}
-	err := s.netlink.LinkAdd(link)
-	for _, address := range addresses {
-		if err == nil {
-			err = s.netlink.AddrAdd(link, &netlink.Addr{IPNet: IPNet(address), Flags: unix.IFA_F_NOPREFIXROUTE})
-		}
+	if err := s.netlink.LinkAdd(&netlink.Bridge{LinkAttrs: attrs}); err != nil {
+		return fmt.Errorf("making a stand-in for %s: %w", name, err)
+	}
+	return nil
+}
+
+// Assign gives a link an address, with no route.
+func (s *Sandbox) Assign(name string, address netip.Prefix) error {
+	link, err := s.netlink.LinkByName(name)
+	if err == nil {
+		err = s.netlink.AddrAdd(link, &netlink.Addr{IPNet: IPNet(address), Flags: unix.IFA_F_NOPREFIXROUTE})
 	}
 	if err != nil {
-		return fmt.Errorf("making a stand-in for %s: %w", name, err)
+		return fmt.Errorf("giving %s the address %s: %w", name, address, err)
 	}
 	return nil
 }
