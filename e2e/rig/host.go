@@ -35,8 +35,8 @@ func newHost(t *testing.T) *Host {
 	for _, dir := range []string{BinDir, ToolDir, ChildDir, Scratch, tempDir} {
 		h.Must(os.MkdirAll(dir, 0o755))
 	}
-	t.Setenv("PATH", ToolDir+":"+os.Getenv("PATH"))
-	t.Setenv("TMPDIR", tempDir)
+	h.Must(os.Setenv("PATH", ToolDir+":"+os.Getenv("PATH")))
+	h.Must(os.Setenv("TMPDIR", tempDir))
 	h.Install(Fixture("plugins"))
 	h.Install(os.Getenv(envBuilt))
 	h.Sh("ip link set lo up")

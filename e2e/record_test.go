@@ -1,0 +1,219 @@
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/cnimux/cnimux/e2e/rig"
+)
+
+// guarded writes three networks that leave every kind of trace on the host.
+func guarded(h *rig.Host) (keys string) {
+	bridges(h, 4)
+	h.Network("n1", bridge(1, masq, pool(1)), firewall, portmap)
+	h.Network("n2", `{"type": "ptp", "ipMasq": true, "ipMasqBackend": "nftables", `+pool(2)+`}`, `{"type": "tuning", "mtu": 1400}`)
+	return `"networks": ["n1", "n2", "n3"], "selectable": ["n4"], ` + ports
+}
+
+func TestAnUnwritableStateFolderRefusesAdd(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		h.Network("n1", bridge(1, masq, pool(1)), spy)
+		h.Sh("mkdir -p %[1]s; mount -t tmpfs -o size=64k tmpfs %[1]s", rig.StateDir)
+		config := rig.Config(`"networks": ["n1"]`)
+		running, a := h.Allocation("running", config), h.Allocation("alloc", config)
+		before := h.Snapshot()
+		running.Add()
+
+		h.Sh("mount -o remount,ro %s", rig.StateDir)
+		h.Equal("code", a.Fails("ADD", "read-only file system", "stateDir").Err.Code, 5)
+		running.OK("CHECK")
+		h.Sh("mount -o remount,rw %[1]s; cat /dev/zero > %[1]s/filler 2>/dev/null || true", rig.StateDir)
+		a.Fails("ADD", "no space left on device", "stateDir")
+		h.Equal("ADDs that reached a child", len(h.Seen("ADD")), 1)
+
+		a.Stop()
+		running.OK("CHECK")
+		running.Stop()
+		h.Sh("rm %s/filler", rig.StateDir)
+		before.Restored()
+	})
+}
+
+func TestDelCopesWithADamagedRecord(t *testing.T) {
+	inBothModes(t, func(h *rig.Host, config configure) {
+		settings := config("%s", guarded(h))
+		before := h.Snapshot()
+		for _, damage := range []string{
+			"rm $record", ": > $record", "truncate -s 300 $record", "sed -i '2,$d' $record", "truncate -s -400 $record",
+			`sed -i 's/"format":1/"format":99/; s/"attachments"/"other"/' $record`,
+		} {
+			for _, selection := range []string{"", `[{"name": "n4", "primary": true}]`} {
+				h.Log(damage, selection)
+				a := h.Allocation("alloc", settings)
+				a.Args = "CNIMUX_NETWORKS=" + selection
+				a.Add()
+				h.Sh("record=%s; %s", recordOf(a), damage)
+				a.Fails("CHECK")
+				a.OK("DEL")
+				empty(h, a.Namespace)
+				a.Remove()
+				before.Restored()
+			}
+		}
+	})
+}
+
+func TestAddOverADamagedRecordStartsAfresh(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		a := h.Allocation("alloc", rig.Config("%s", guarded(h)))
+		before := h.Snapshot()
+		a.Add()
+		h.Must(os.Truncate(recordOf(a), 100))
+		h.Contains(a.OK("ADD").Log, "is damaged")
+		a.OK("CHECK")
+		a.Stop()
+		before.Restored()
+	})
+}
+
+// Each file in testdata was written by the ADD below, in the format of its name.
+// None may ever be changed: an upgrade must be able to DEL what it finds.
+func TestRecordsOfEveryFormatCanBeDeleted(t *testing.T) {
+	for _, file := range []string{"format-1.record"} {
+		t.Run(file, func(t *testing.T) {
+			rig.Run(t, func(h *rig.Host) {
+				a := h.Allocation("alloc", rig.Config("%s", guarded(h)))
+				a.Args = "CNIMUX_NETWORKS=n4@data0"
+				before := h.Snapshot()
+				a.Add()
+				path := rig.Root() + "/e2e/testdata/" + file
+				if os.Getenv("CNIMUX_WRITE_RECORD") == file {
+					h.Write(path, h.Read(recordOf(a)))
+				}
+				// The kept record's host had the same boot id, but another namespace.
+				kept := h.Read(path)
+				_, bootID, _ := strings.Cut(kept, `"bootID":"`)
+				h.Write(recordOf(a), strings.Replace(kept, bootID[:36], h.Sh("cat /proc/sys/kernel/random/boot_id"), 1))
+				a.Remove()
+				h.Sh("rm -r %s", rig.ConfDir)
+				a.Config = rig.Config(`"networks": []`)
+				a.OK("DEL")
+				before.Restored()
+			})
+		})
+	}
+}
+
+func TestDelAfterTheNamespaceOrInterfaceIsGone(t *testing.T) {
+	inBothModes(t, func(h *rig.Host, config configure) {
+		settings := config("%s", guarded(h))
+		before := h.Snapshot()
+		for _, test := range []struct{ script, env string }{
+			{"ip netns del alloc", ""},
+			{"ip netns del alloc", "CNI_NETNS="},
+			{"umount /run/netns/alloc", ""},
+			{"ip netns del alloc; ip netns add alloc; ip -n alloc link add eth0 type bridge", ""},
+			{"ip -n alloc link del eth0; ip -n alloc link del eth1", ""},
+			{"ip -n alloc address flush dev eth0", ""},
+		} {
+			h.Log(test)
+			a := h.Allocation("alloc", settings)
+			a.Add()
+			h.Sh("%s", test.script)
+			a.Env = strings.Fields(test.env)
+			a.OK("DEL")
+			before.Restored()
+			if strings.Contains(test.script, "netns add") {
+				h.Equal("links of the namespace that took the path", a.Links(), "[eth0]")
+			}
+			_, _ = h.Try("ip netns del alloc")
+		}
+	})
+}
+
+func TestDelWithNeitherRecordNorNamespace(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		a := h.Allocation("alloc", rig.Config(`"networks": ["nomad-bridge"], %s`, ports))
+		before := h.Snapshot()
+		a.Add()
+		a.Remove()
+		h.Must(os.Remove(recordOf(a)))
+		a.OK("DEL")
+		before.Restored()
+	})
+}
+
+// reboot leaves what a reboot leaves: files under /var/lib.
+func reboot(h *rig.Host, allocations ...*rig.Allocation) {
+	for _, a := range allocations {
+		h.Sh("ip netns del %[1]s; ip netns add %[1]s", a.Name)
+	}
+	h.Sh("nft flush ruleset; iptables -F; iptables -t nat -F; rm -rf /run/cni; mount --bind %s /proc/sys/kernel/random/boot_id",
+		h.Write(rig.Scratch+"/boot_id", "00000000-0000-0000-0000-000000000001\n"))
+}
+
+func TestAddAfterAReboot(t *testing.T) {
+	for name, tries := range map[string]int{"with the record": 1, "without it": 2} {
+		t.Run(name, func(t *testing.T) {
+			inBothModes(t, func(h *rig.Host, config configure) {
+				a := h.Allocation("alloc", config("%s", guarded(h)))
+				a.Args = "CNIMUX_NETWORKS=n4"
+				before := h.Snapshot()
+				a.Add()
+				reboot(h, a)
+				if tries > 1 {
+					h.Must(os.Remove(recordOf(a)))
+					a.Fails("ADD", "duplicate allocation")
+				}
+				h.Equal("addresses", len(a.Add().IPs), 4)
+				a.Stop()
+				before.Restored()
+			})
+		})
+	}
+}
+
+func TestARecordFromBeforeARebootSparesTheAddressesNewOwner(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		config := rig.Config(`"networks": ["nomad-bridge"], "bridge": {"dataDir": "/run/cni"}`)
+		old := h.Allocation("old", config)
+		address := addresses(old.Add())
+		reboot(h, old)
+		h.Equal("the new allocation's address", addresses(h.Allocation("new", config).Add()), address)
+		old.Stop()
+		h.Contains(h.Sh("iptables -S CNI-FORWARD; ls /run/cni/nomad"), "-s 172.26.64.2/32 -j ACCEPT", "\n172.26.64.2\n")
+	})
+}
+
+func TestAddRefusesToStrandARunningTask(t *testing.T) {
+	for name, damage := range map[string]string{
+		"with the record":  "true",
+		"with none":        "rm $record",
+		"with a torn one":  "truncate -s 20 $record",
+		"with a newer one": `sed -i 's/"format":1/"format":2/' $record`,
+	} {
+		t.Run(name, func(t *testing.T) {
+			rig.Run(t, func(h *rig.Host) {
+				a := h.Allocation("alloc", rig.Config("%s", guarded(h)))
+				before := h.Snapshot()
+				a.Add()
+				task := a.Serve(80)
+				h.Sh("record=%s; %s", recordOf(a), damage)
+				// What Nomad does when CHECK fails at a restart.
+				a.Sh("ip link del eth2")
+				a.Fails("CHECK")
+				h.Sh("ip netns del alloc; ip netns add alloc")
+				for range 3 {
+					a.Fails("ADD", fmt.Sprintf("process %d still runs", task.Pid), "reschedule")
+				}
+				h.Equal("the task's client", h.Sh("probe dial 10.1.0.2:80"), "10.1.0.1")
+				a.Stop()
+				task.Stop(syscall.SIGKILL)
+				before.Restored()
+			})
+		})
+	}
+}
