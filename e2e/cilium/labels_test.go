@@ -71,6 +71,16 @@ func (s *site) awkwardText() {
 	s.h.Equal("distinct identities", len(identities), len(callers))
 }
 
+// shownLabels is how the guide says to find what a policy must name.
+func (s *site) shownLabels() {
+	alloc := s.run(job{name: "shop/cart", meta: map[string]string{"team": "a;b"}})
+	labels := s.identity(alloc.ID).Labels
+	for _, command := range []string{"inspect", "plan policy --alloc"} {
+		s.h.Contains(s.h.Sh("cnimuxctl %s %s", command, alloc.ID), labels...)
+	}
+	s.h.Contains(s.h.Read(rig.Root()+"/docs/cilium.md"), hashed("shop-cart", "shop/cart"), hashed("a-b", "a;b"))
+}
+
 func (s *site) metaCopiesIdentity() {
 	copies := map[string]string{
 		"job": "web", "nomad:job": "web", "x;nomad:job": "web", "nomad.job_id": "web", "netreap:nomad.job_id": "web",

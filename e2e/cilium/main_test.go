@@ -28,6 +28,7 @@ func TestOneNode(t *testing.T) {
 		s.step("a namespace can be closed by default", s.closedNamespace)
 		s.step("the node needs a rule of its own", s.nodeItself)
 		s.step("awkward names and meta can be selected", s.awkwardText)
+		s.step("cnimuxctl shows the labels that the agent has", s.shownLabels)
 		s.step("meta cannot replace an identity label", s.metaCopiesIdentity)
 		s.step("arguments cannot forge an identity", s.forgedArguments)
 		s.step("periodic and dispatched jobs go by their parent", s.childJobs)
