@@ -73,6 +73,8 @@ func explain(plugin string, err error) *Error {
 		}
 	case strings.Contains(cause, "link not found") && (strings.HasSuffix(plugin, "vlan") || strings.Contains(cause, "master")):
 		e.Cause += `; create that device on the host, or correct "master"`
+	case plugin == "vlan" && strings.Contains(cause, "file exists"):
+		e.Cause += "; a master has room for one link per VLAN id: to share a VLAN, use macvlan on a host's VLAN device"
 	case strings.Contains(cause, "error dialing dhcp daemon"):
 		e.Cause += "; start the plugin's daemon with: dhcp daemon"
 	}

@@ -1,6 +1,7 @@
 package mux
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -105,7 +106,7 @@ func (c *Call) keepPossible(p *plan.Plan) error {
 
 // Possible says why this host cannot attach a network, if it cannot.
 func (c *Call) Possible(name string, network config.Network) error {
-	err := c.runner().Installed(network)
+	err := cmp.Or(network.ValidateChild(), c.runner().Installed(network))
 	if err == nil && name == config.NomadBridge {
 		err = c.Catalog().Bridge.Verify()
 	}

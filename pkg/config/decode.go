@@ -98,7 +98,7 @@ func belongsToRuntime(key string) bool {
 // list reads one item at a time, so that a list over its limit costs little.
 // A lone string stands for a list of one.
 func (f *faults) list(at place, raw json.RawMessage, v reflect.Value, limit int) {
-	if raw[0] == '"' && v.Type() == reflect.TypeFor[[]string]() {
+	if item := v.Type().Elem(); raw[0] == '"' && (item.Kind() == reflect.String || item == reflect.TypeFor[netip.Prefix]()) {
 		raw = slices.Concat([]byte("["), raw, []byte("]"))
 	}
 	items := json.NewDecoder(bytes.NewReader(raw))

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 )
 
@@ -14,6 +15,19 @@ type Network struct {
 	CNIVersion   string   `json:"cniVersion"`
 	Plugins      []Plugin `json:"plugins"`
 	DisableCheck bool     `json:"disableCheck,omitempty"`
+}
+
+// Has reports whether the chain has a plugin of the given type.
+func (n Network) Has(pluginType string) bool {
+	return slices.ContainsFunc(n.Plugins, func(p Plugin) bool { return p.Type == pluginType })
+}
+
+// ValidateChild says why the network cannot be one of cnimux's, if it cannot.
+func (n Network) ValidateChild() error {
+	if n.Has(Type) {
+		return errors.New("a child cannot be of type cnimux; list its networks here instead")
+	}
+	return nil
 }
 
 // Subnets returns the subnets that the chain's IPAM settings spell out.

@@ -27,7 +27,7 @@ func (f *faults) checkConfig(c *Config) {
 	}
 	f.checkPath(place{"stateDir"}, c.StateDir)
 	f.checkPath(place{"logFile"}, c.LogFile)
-	f.checkChoice(place{"logLevel"}, strings.ToLower(c.LogLevel), "debug", "info", "warn", "error")
+	f.checkChoice(place{"logLevel"}, c.LogLevel, "debug", "info", "warn", "error")
 	f.checkChoice(place{"cilium", "labels"}, c.Cilium.Labels, LabelsNomad, LabelsNetreap, LabelsOff)
 	f.checkPath(place{"cilium", "socket"}, c.Cilium.Socket)
 	f.checkName(place{"cilium", "cluster"}, c.Cilium.Cluster)

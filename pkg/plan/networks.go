@@ -3,7 +3,6 @@ package plan
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"slices"
 
@@ -15,11 +14,7 @@ const CiliumPlugin = "cilium-cni"
 
 const proxyPlugin = "consul-cni"
 
-func (w wish) has(pluginType string) bool {
-	return slices.ContainsFunc(w.network.Plugins, func(p config.Plugin) bool { return p.Type == pluginType })
-}
-
-func isCilium(w wish) bool { return w.has(CiliumPlugin) }
+func isCilium(w wish) bool { return w.network.Has(CiliumPlugin) }
 
 // define finds each wish's network, and refuses what cannot work together.
 // An optional network that is not installed is left out; names are settled by now.
@@ -56,10 +51,7 @@ func (in Input) definition(e config.Entry) (network config.Network, err error) {
 	} else if network, err = in.Find(e.Name); err != nil {
 		return network, err
 	}
-	if (wish{network: network}).has(config.Type) {
-		return network, errors.New("a child cannot be of type cnimux; list its networks here instead")
-	}
-	return network, nil
+	return network, network.ValidateChild()
 }
 
 // refuseRepeats catches a network attached twice whose plugins name what they
@@ -85,7 +77,7 @@ func refuseRepeats(wishes []wish) error {
 // addProxy makes sure that some network redirects traffic for the transparent
 // proxy. Without that, the job would run with its traffic outside the mesh.
 func addProxy(wishes []wish) error {
-	if slices.ContainsFunc(wishes, func(w wish) bool { return w.has(proxyPlugin) && !w.Optional }) {
+	if slices.ContainsFunc(wishes, func(w wish) bool { return w.network.Has(proxyPlugin) && !w.Optional }) {
 		return nil
 	}
 	i := slices.IndexFunc(wishes, func(w wish) bool { return w.Name == config.NomadBridge && !w.Optional })

@@ -1,0 +1,107 @@
+package config
+
+import (
+	"encoding/json"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/santhosh-tekuri/jsonschema/v6"
+)
+
+const schemaFile = "../../docs/cnimux.schema.json"
+
+// bySchema returns a function that validates a config against the schema.
+func bySchema(t *testing.T) func(string) error {
+	t.Helper()
+	schema, err := jsonschema.NewCompiler().Compile(schemaFile)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return func(text string) error {
+		value, err := jsonschema.UnmarshalJSON(strings.NewReader(text))
+		if err != nil {
+			t.Fatal(err)
+		}
+		return schema.Validate(value)
+	}
+}
+
+type schemaNode struct {
+	Properties map[string]json.RawMessage
+	Defs       map[string]json.RawMessage `json:"$defs"`
+}
+
+func TestTheSchemaHasTheParsersKeys(t *testing.T) {
+	read := func(data []byte) (node schemaNode) {
+		if err := json.Unmarshal(data, &node); err != nil {
+			t.Fatal(err)
+		}
+		return node
+	}
+	data, _ := os.ReadFile(schemaFile)
+	root := read(data)
+	maps.DeleteFunc(root.Properties, func(key string, _ json.RawMessage) bool { return belongsToRuntime(key) })
+	for kind, node := range map[reflect.Type]schemaNode{
+		reflect.TypeFor[Config](): root, reflect.TypeFor[Entry](): read(root.Defs["entry"]), reflect.TypeFor[Selectable](): read(root.Defs["rule"]),
+		reflect.TypeFor[Nomad](): read(root.Properties["nomad"]), reflect.TypeFor[Cilium](): read(root.Properties["cilium"]),
+		reflect.TypeFor[Bridge](): read(root.Properties["bridge"]),
+	} {
+		var keys []string
+		for field := range kind.Fields() {
+			keys = append(keys, field.Tag.Get("json"))
+		}
+		slices.Sort(keys)
+		if inSchema := slices.Sorted(maps.Keys(node.Properties)); !slices.Equal(keys, inSchema) {
+			t.Errorf("%s has %v, the schema %v", kind, keys, inSchema)
+		}
+	}
+}
+
+func TestTheSchemaRefusesWhatTheParserDoes(t *testing.T) {
+	validate := bySchema(t)
+	beyondASchema := []string{"cannot be optional", "not an address", "not a valid glob", "no host bits", `defaultRoute is claimed by both "a" and "b"`}
+	for keys, fault := range badConfigs {
+		if validate("{"+keys+"}") == nil && !slices.Contains(beyondASchema, fault) {
+			t.Errorf("the schema accepts %s", keys)
+		}
+	}
+}
+
+func TestTheSchemaAndTheParserAcceptTheExamples(t *testing.T) {
+	configs := []string{`{"type": "cnimux", "confDir": "/a", "stateDir": "/b", "timeout": "1m30s", "parallel": true, "logLevel": "debug", "logFile": "/c",
+		"networks": [{"name": "a", "plugins": [{"type": "b"}], "cniVersion": "0.4.0", "interface": "c", "primary": true, "defaultRoute": false,
+			"routes": "10.0.0.0/8", "ips": ["fd00::1/64"], "mac": "02:00:00:00:00:01", "args": {"A": "b"}, "optional": false}],
+		"selectable": ["a", {"name": "*", "namespaces": ["p*"], "allow": ["ips"]}], "cni.dev/x": 1,
+		"nomad": {"address": "unix:///s", "tokenFile": "/t", "caCert": "/ca", "clientCert": "/c", "clientKey": "/k", "tlsServerName": "n", "meta": ["*"]},
+		"cilium": {"socket": "/s", "cluster": "c", "labels": "off"},
+		"bridge": {"name": "b", "subnet": "10.0.0.0/8", "subnetIPv6": "fd00::/64", "hairpin": true, "mtu": 1400, "dataDir": "/d"}}`}
+	err := filepath.WalkDir("../../examples", func(path string, _ fs.DirEntry, err error) error {
+		if err != nil || filepath.Ext(path) != ".conflist" {
+			return err
+		}
+		var network Network
+		data, _ := os.ReadFile(path)
+		err = json.Unmarshal(data, &network)
+		for _, plugin := range network.Plugins {
+			if plugin.Type == Type {
+				configs = append(configs, string(plugin.raw))
+			}
+		}
+		return err
+	})
+	if err != nil || len(configs) < 2 {
+		t.Fatalf("found %d examples: %v", len(configs)-1, err)
+	}
+	validate := bySchema(t)
+	for _, text := range configs {
+		if _, err := Parse([]byte(text)); err != nil || validate(text) != nil {
+			t.Errorf("%s\nthe parser: %v\nthe schema: %v", text, err, validate(text))
+		}
+	}
+}
