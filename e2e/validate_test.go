@@ -1,0 +1,167 @@
+package e2e
+
+import (
+	"encoding/json"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/cnimux/cnimux/e2e/rig"
+)
+
+// ctlFails runs a cnimuxctl command that must exit with 1.
+func ctlFails(h *rig.Host, format string, args ...any) string {
+	h.Helper()
+	out, err := h.Try("cnimuxctl "+format, args...)
+	h.Equal("the exit of cnimuxctl "+format, err, "exit status 1")
+	return out
+}
+
+// ctlJSON runs a cnimuxctl command with --json, and decodes what it prints.
+func ctlJSON[T any](h *rig.Host, command string) (value T) {
+	h.Helper()
+	out, _ := h.Try("cnimuxctl %s --json 2>/dev/null", command)
+	if err := json.Unmarshal([]byte(out), &value); err != nil {
+		h.Fatalf("cnimuxctl %s: %v\n%s", command, err, out)
+	}
+	return value
+}
+
+func TestValidateAcceptsTheExampleWhereverItIs(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		h.Contains(ctlFails(h, "validate"), "there is no .conflist")
+		staged := rig.Scratch + "/staged"
+		h.CopyExamples(staged, "multi.conflist")
+		h.CopyExamples(staged+"/cnimux.d", "cnimux.d/storage.conflist", "cnimux.d/vlan10.conflist")
+		for _, command := range []string{"cnimuxctl validate %s", "cnimuxctl --conf-dir %s validate", "NETCONFPATH=%s cnimuxctl validate", "cd %s; cnimuxctl validate multi.conflist"} {
+			h.Contains(h.Sh(command, staged), "0 errors, 0 warnings", `needs the "nomad" key`)
+		}
+		h.Contains(ctlFails(h, "validate %s --cni-path /run/none", staged), "no such binary in /run/none")
+		h.Contains(ctlFails(h, "validate /run/none"), "no such file")
+	})
+}
+
+func TestValidateReportsEveryRefusalWithItsLine(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		h.Network("masq", bridge(1, masq, pool(1)), portmap)
+		h.Network("nobinary", `{"type": "nosuch"}`)
+		h.Network("nested", `{"type": "cnimux", "networks": ["masq"]}`)
+		h.Write(rig.ChildDir+"/torn.conflist", "{\"name\": \"torn\",\n\"plugins\": [}")
+		h.Write(rig.ConfDir+"/multi.conflist", `{"cniVersion": "1.0.0", "name": "multi", "plugins": [{
+			"type": "cnimux", "capabilities": {"portMappings": true},
+			"timeot": "5s",
+			"networks": ["masq", "masq",
+				"absent",
+				"nobinary",
+				{"name": "masq", "mac": "x"},
+				"nested",
+				"torn"]}]}`)
+		h.Write(rig.ConfDir+"/token.conflist", `{"cniVersion": "1.0.0", "name": "token", "plugins": [{"type": "cnimux", "networks": ["masq"],
+			"capabilities": {"portMappings": true}, "nomad": {"tokenFile": "/run/none"}}]}`)
+		out := ctlFails(h, "validate")
+		h.Contains(out,
+			`multi.conflist:3:14: error: timeot: unknown key "timeot"; did you mean "timeout"?`,
+			`multi.conflist:4:16: error: network "masq" cannot be attached twice`,
+			`multi.conflist:5:5: error: network "absent": no file`,
+			`multi.conflist:6:5: error: network "nobinary": plugin nosuch: there is no such binary`,
+			`multi.conflist:7:29: error: networks[4].mac:`,
+			`multi.conflist:8:5: error: network "nested": a child cannot be of type cnimux`,
+			`torn.conflist:2:13: error: not valid JSON`,
+			`token.conflist:2:53: error: reading the Nomad token`,
+			"6 files: 8 errors")
+		h.Equal("findings in JSON", len(ctlJSON[struct{ Findings []struct{ Line int } }](h, "validate").Findings), strings.Count(out, "\n"))
+	})
+}
+
+func TestValidateWarnsOfTraps(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		outer := func(version, name, keys string) string {
+			return fmt.Sprintf(`{"cniVersion": %q, "name": %q, "plugins": [{"type": "cnimux", %s}]}`, version, name, keys)
+		}
+		const declared = `"capabilities": {"portMappings": true}, `
+		const sound = declared + `"networks": ["nomad-bridge"]`
+		h.Network("wide", bridge(1, `"ipam": {"type": "host-local", "subnet": "172.26.0.0/16"}`))
+		h.Write(rig.ConfDir+"/secret.conf", `{"cniVersion": "1.0.0", "name": "secret", "type": "bridge"}`)
+		for _, test := range []struct{ file, content, want string }{
+			{"a.conflist", "// hello\n" + outer("1.0.0", "a", sound), "would stop the Nomad client from starting: save it as plain"},
+			{"a.conf", outer("1.0.0", "a", sound), "would stop the Nomad client from starting: it holds a list"},
+			{"a.conflist", outer("0.3.1", "a", sound), "has no CHECK"},
+			{"a.conflist", outer("1.1.0", "a", sound), "fails on older Nomad"},
+			{"a.conflist", outer("1.0.0", "Multi", sound), `call it "multi"`},
+			{"a.conflist", outer("1.0.0", "a", `"networks": ["nomad-bridge"]`), "portMappings is not declared"},
+			{"a.conflist", outer("1.0.0", "a", declared+`"networks": ["wide"]`), "no network declares portMappings"},
+			{"a.conflist", outer("1.0.0", "a", sound+`, "selectable": ["wide"]`), `172.26.0.0/16 of "wide" overlaps 172.26.64.0/20`},
+			{"a.conflist", outer("1.0.0", "a", sound+`, "selectable": [{"name": "sec*", "namespaces": ["prod"]}]`), `directly as "cni/secret"`},
+			{"a.conflist", outer("1.0.0", "a", declared+`"networks": ["nomad-bridge", {"name": "gone", "optional": true}]`), `network "gone": no file`},
+			{"a.conflist", outer("1.0.0", "wide", sound), `also defines "wide"`},
+		} {
+			path := h.Write(rig.ConfDir+"/"+test.file, test.content)
+			h.Contains(h.Sh("cnimuxctl validate; rm %s", path), test.want, "0 errors, 1 warning")
+		}
+		h.Write(rig.ConfDir+"/a.json", "{")
+		h.Contains(ctlFails(h, "validate"), "a.json:1:", "would stop the Nomad client")
+	})
+}
+
+func TestPlanForetellsAddAndChangesNothing(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		address, _ := countingNomad(h, "web")
+		h.Network("quiet", bridge(1, plain(1)), spy)
+		h.Network("cilium", `{"type": "cilium-cni"}`)
+		h.Sh("ln -s fault %s/cilium-cni", rig.BinDir)
+		keys := fmt.Sprintf(`"capabilities": {"portMappings": true}, "networks": ["quiet", "nomad-bridge"],
+			"selectable": ["quiet", {"name": "cilium", "namespaces": ["prod"]}], "nomad": {"address": %q, "meta": ["team"]}`, address)
+		conflist(h, `{"type": "cnimux", `+keys+`}`)
+		before := h.Snapshot()
+		const id = "11111111-2222-3333-4444-555555555555"
+		h.Contains(h.Sh("cnimuxctl plan multi --select quiet@data0"),
+			"eth0       quiet         bridge, fault              advertised\n",
+			"eth1       nomad-bridge  bridge, firewall, portmap  default route, ports\n", "data0      quiet", "made-up job")
+		h.Contains(ctlFails(h, "plan multi --select cilium"), `not selectable from namespace "default"`)
+		h.Contains(h.Sh("cnimuxctl plan cni/multi --select=cilium --alloc %s", id), "Job prod/web.app", "cilium-cni                 default route", "nomad:job=web")
+		h.Contains(ctlFails(h, "plan other"), "these do: multi")
+		foretold := ctlJSON[struct {
+			DefaultRoute string
+			Attachments  []struct{ Args []string }
+		}](h, "plan multi --alloc "+id)
+		h.Equal("what changed", before.Diff(), "[]")
+
+		a := h.Allocation(id, rig.Config("%s", keys))
+		a.Add()
+		h.Equal("arguments", strings.Join(foretold.Attachments[0].Args, ";"), h.Seen("ADD")[0].Args)
+		h.Equal("default route", foretold.DefaultRoute, a.Via(far4))
+	})
+}
+
+func TestDoctorNamesEachLackAndItsFix(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		h.Contains(ctlFails(h, "doctor"), "no conflist")
+		h.Network("lan", macvlan("lan0", plain(1)))
+		conflist(h, `{"type": "cnimux", "networks": ["nomad-bridge", "lan"]}`)
+		h.Contains(ctlFails(h, "doctor"), "FAIL  device lan0", `correct "master"`)
+		h.Peer("lan", "lan0")
+		before := h.Snapshot()
+		h.Contains(h.Sh("cnimuxctl doctor | tr -s ' '"), "ok plugin bridge v1.10.0, CNI 0.1.0 to 1.1.0", "ok kernel macvlan supported", "ok iptables works")
+		h.Equal("what changed", before.Diff(), "[]")
+
+		h.Network("more", `{"type": "vlan", "master": "lan0", "ipam": {"type": "dhcp"}}`, `{"type": "cilium-cni"}`)
+		conflist(h, `{"type": "cnimux", "networks": ["nomad-bridge"], "selectable": ["more"], "nomad": {"tokenFile": "/run/none"}}`)
+		h.Sh("ip link set lan0 down; mkdir -p %[1]s; mount -t tmpfs -o ro tmpfs %[1]s", rig.StateDir)
+		_, noVLAN := h.Try("ip link add link lan0 trial type vlan id 1")
+		out, _ := h.Try("PATH=%s cnimuxctl doctor --json", rig.ToolDir)
+		var checks []struct {
+			Name, Detail string
+			OK           bool
+		}
+		h.Must(json.Unmarshal([]byte(out), &checks))
+		failures := ""
+		for _, check := range checks {
+			if !check.OK {
+				failures += check.Name + ": " + check.Detail + "\n"
+			}
+		}
+		h.Contains(failures, "conflist multi: ADD would refuse", "read-only file system", "install iptables", "ip link set lan0 up", "dhcp daemon",
+			"plugin cilium-cni: there is no such binary", "cilium.sock is down or slow", "reading the Nomad token")
+		h.Equal("a missing vlan module is reported", strings.Contains(failures, "modprobe 8021q"), noVLAN != nil)
+	})
+}
