@@ -40,11 +40,11 @@ func (a *Alloc) Info() *api.Allocation {
 func (a *Alloc) Address() string {
 	h := a.Job.cluster.host
 	h.Helper()
-	status := a.Info().NetworkStatus
-	if status == nil {
-		h.Fatalf("%s has no network", a.Name)
+	if status := a.Info().NetworkStatus; status != nil {
+		return status.Address
 	}
-	return status.Address
+	h.Fatalf("%s has no network", a.Name)
+	return ""
 }
 
 // Port returns the host's address and port that are mapped to a labelled port.
