@@ -2,7 +2,6 @@ package plan
 
 import (
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 
@@ -19,52 +18,33 @@ func (in Input) splitBlocks() (Args, []config.Entry, error) {
 	shared := slices.Clone(in.Args)
 	var entries []config.Entry
 	for i, block := range in.Workload.Blocks[1:] {
-		args, err := in.blockArgs(i + 1)
-		if err != nil {
-			return nil, nil, err
-		}
+		e := config.Entry{Name: block.Network, Args: in.blockArgs(block)}
 		shared = slices.DeleteFunc(shared, func(arg Arg) bool {
-			_, own := args[arg.Key]
+			_, own := e.Args[arg.Key]
 			return own
 		})
-		if block.Network == "" {
+		if e.Name == "" {
 			continue
 		}
-		e := config.Entry{Name: block.Network, Args: args}
 		if err := e.Validate(); err != nil {
 			return nil, nil, fmt.Errorf("the job's network block %d: %w", i+2, err)
 		}
 		entries = append(entries, e)
 	}
-	first, err := in.blockArgs(0)
-	for _, key := range slices.Sorted(maps.Keys(first)) {
-		if _, kept := shared.Get(key); !kept {
-			shared = append(shared, Arg{key, first[key]})
-		}
-	}
-	return shared, entries, err
+	return shared, entries, nil
 }
 
-// blockArgs returns a block's arguments. The API gives them uninterpolated,
-// so a value comes from CNI_ARGS unless a later block replaced it there.
-func (in Input) blockArgs(i int) (map[string]string, error) {
+// blockArgs returns a block's arguments. The API gives them as written, and
+// CNI_ARGS interpolated; Nomad allows each key in only one block.
+func (in Input) blockArgs(block Block) map[string]string {
 	args := map[string]string{}
-	blocks := in.Workload.Blocks
-	for _, key := range slices.Sorted(maps.Keys(blocks[i].Args)) {
-		if isOurs(key) {
-			continue
+	for key, value := range block.Args {
+		if sent, ok := in.Args.Get(key); ok && strings.Contains(value, "${") {
+			value = sent
 		}
-		args[key] = blocks[i].Args[key]
-		replaced := slices.ContainsFunc(blocks[i+1:], func(b Block) bool {
-			_, has := b.Args[key]
-			return has
-		})
-		if sent, ok := in.Args.Get(key); ok && !replaced {
-			args[key] = sent
-		} else if replaced && strings.Contains(args[key], "${") {
-			return nil, fmt.Errorf("the job's network block %d: Nomad interpolates %q only in the last block that sets it; select with %s instead",
-				i+1, key, SelectionArg)
+		if !isOurs(key) {
+			args[key] = value
 		}
 	}
-	return args, nil
+	return args
 }

@@ -160,11 +160,11 @@ func TestEachChildsArguments(t *testing.T) {
 			"IP=10.0.0.1;A=b%3Dc%;" + identity + ";NOMAD_META_k/%3D=%25%3B%00",
 			"A=b%3Dc%;" + identity + ";NOMAD_META_k/%3D=%25%3B%00;K8S_POD_NAMESPACE=prod;K8S_POD_NAME=web-01234567;K8S_POD_UID=0123456789;K8S_POD_INFRA_CONTAINER_ID=0123456789",
 		}},
-		{"blocks", `"networks": ["a"], "selectable": [{"name": "*", "allow": ["ips", "args"]}], "nomad": {}`, "IP=10.3.0.7;ALL=1;OWN=c", workload(nil,
-			Block{"multi", map[string]string{"ALL": "1", "IP": "10.1.0.1"}},
+		{"blocks", `"networks": ["a"], "selectable": [{"name": "*", "allow": ["ips", "args"]}], "nomad": {}`, "IP=10.2.0.1;ALL=1;OWN=rack7", workload(nil,
+			Block{"multi", map[string]string{"ALL": "1"}},
 			Block{"b", map[string]string{"IP": "10.2.0.1"}},
-			Block{"c", map[string]string{"IP": "10.3.0.${meta.rack}", "OWN": "c"}},
-		), []string{"ALL=1;IP=10.1.0.1;" + identity, "ALL=1;IP=10.2.0.1;" + identity, "ALL=1;IP=10.3.0.7;OWN=c;" + identity}},
+			Block{"c", map[string]string{"OWN": "${meta.rack}"}},
+		), []string{"ALL=1;" + identity, "ALL=1;IP=10.2.0.1;" + identity, "ALL=1;OWN=rack7;" + identity}},
 	} {
 		for i, a := range mustBuild(t, test.keys, test.args, test.workload).Attachments {
 			if want := "IgnoreUnknown=true;" + test.want[i]; a.Args != want {
@@ -180,7 +180,6 @@ func TestABlocksArgumentsNeedPermission(t *testing.T) {
 		`add "ips" to "allow"`:  {{}, {"b", map[string]string{"IP": "10.0.0.1"}}},
 		`add "args" to "allow"`: {{}, {"b", map[string]string{"A": "1"}}},
 		"not a valid name":      {{}, {Network: "../b"}},
-		"only in the last":      {{}, {"b", map[string]string{"A": "${x}"}}, {"c", map[string]string{"A": "1"}}},
 	} {
 		if _, err := build(t, keys, "", workload(nil, blocks...)); !strings.Contains(fmt.Sprint(err), want) {
 			t.Errorf("got %v, want %s", err, want)
