@@ -18,8 +18,8 @@ func cnitool(h *rig.Host, verb string, ns *rig.Namespace) string {
 		rig.BinDir, rig.ConfDir, verb, ns.Path)
 }
 
-func conflist(h *rig.Host, plugins ...string) string {
-	return h.Write(rig.ConfDir+"/multi.conflist", fmt.Sprintf(`{"cniVersion": "1.0.0", "name": "multi", "plugins": [%s]}`, strings.Join(plugins, ",\n")))
+func conflist(h *rig.Host, plugins ...string) {
+	h.Write(rig.ConfDir+"/multi.conflist", fmt.Sprintf(`{"cniVersion": "1.0.0", "name": "multi", "plugins": [%s]}`, strings.Join(plugins, ",\n")))
 }
 
 func TestCnitoolAttachesThreeDualStackNetworks(t *testing.T) {

@@ -17,6 +17,21 @@ func TestAKillAtAnyMomentLeavesNothing(t *testing.T) {
 	inBothModes(t, func(h *rig.Host, config configure) { sweepKills(h, config, 8) })
 }
 
+// The sweep seldom lands between host-local's making a lease and writing its owner.
+func TestALeaseWithNoOwnerIsFreed(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		bridges(h, 1)
+		config := rig.Config(`"networks": ["n1"]`)
+		h.Allocation("other", config).Add()
+		before := h.Snapshot()
+		a := h.Allocation("alloc", config)
+		a.Add()
+		h.Sh(": > /var/lib/cni/networks/n1/10.1.0.3; sed -i '3,$d' %s", recordOf(a))
+		a.Stop()
+		before.Restored()
+	})
+}
+
 // sweepKills kills a call at seeded points spread over its length. Every eight
 // points cover ADD and DEL, cnimux alone and with its children, and DEL or ADD next.
 func sweepKills(h *rig.Host, config configure, points int) {
@@ -49,9 +64,6 @@ func sweepKills(h *rig.Host, config configure, points int) {
 			a.OK("CHECK")
 		}
 		a.Stop()
-		// host-local makes a lease's file and then writes its owner in it.
-		// Killed in between, it leaves one that no call can claim.
-		h.Sh("find /var/lib/cni/networks -name '[0-9]*' -empty -delete")
 		before.Restored()
 	}
 	if landed == 0 {

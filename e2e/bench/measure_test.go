@@ -80,7 +80,10 @@ func quartiles(rounds int, f func(round int) float64) (low, median, high float64
 
 func spread(unit string, rounds int, f func(round int) float64) string {
 	low, median, high := quartiles(rounds, f)
-	digits := map[string]int{"×": 2, " ms": 1}[unit]
+	digits := 1
+	if unit == "×" {
+		digits = 2
+	}
 	return fmt.Sprintf("%.*f%s (%.*f to %.*f)", digits, median, unit, digits, low, digits, high)
 }
 

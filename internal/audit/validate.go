@@ -123,7 +123,7 @@ func (u Use) place(at ...string) []string {
 // checkUse reports what ADD would refuse, by asking for the same plans.
 func (r *Report) checkUse(u Use) {
 	var faults []*config.Error
-	if joined, ok := u.Invalid.(interface{ Unwrap() []error }); ok { //nolint:errorlint // the list itself is wanted
+	if joined, ok := u.Invalid.(interface{ Unwrap() []error }); ok {
 		for _, err := range joined.Unwrap() {
 			fault, _ := errors.AsType[*config.Error](err)
 			faults = append(faults, fault)

@@ -20,7 +20,7 @@ const PoolName = "nomad"
 // Where Nomad keeps those leases since 1.9.4, and before.
 const (
 	newDataDir = "/var/run/cni"
-	oldDataDir = "/var/lib/cni/networks"
+	oldDataDir = host.LeaseDir
 )
 
 // Bridge is the built-in network that shares Nomad's bridge and address pool.

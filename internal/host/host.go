@@ -1,5 +1,5 @@
 // Package host is the little that cnimux itself reads or changes outside the
-// sandbox: a bridge's addresses and two iptables chains.
+// sandbox: a bridge's addresses, two iptables chains and host-local's leases.
 package host
 
 import (
@@ -58,7 +58,7 @@ func AdmitBridge(bridge string, subnet netip.Prefix) error {
 	// The chain may well exist, so its error counts only if the rule fails too.
 	chainErr := ipt.NewChain("filter", AdminChain)
 	if err = ipt.AppendUnique("filter", AdminChain, rule...); err != nil {
-		return fmt.Errorf("adding the rule to %s: %w", AdminChain, errors.Join(err, chainErr))
+		return errors.Join(err, chainErr)
 	}
 	return nil
 }

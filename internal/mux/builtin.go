@@ -37,9 +37,9 @@ func (s *session) prepareBridge(ctx context.Context, a plan.Attachment) (release
 		return nil, err
 	}
 	for _, subnet := range a.Network.Subnets() {
-		if err = host.AdmitBridge(bridge, subnet); err != nil {
+		if err = bounded(ctx, s.rec.Timeout, func() error { return host.AdmitBridge(bridge, subnet) }); err != nil {
 			lock.Unlock()
-			return nil, err
+			return nil, fmt.Errorf("adding the rule to %s: %w", host.AdminChain, err)
 		}
 	}
 	if held, _ := host.Addresses(bridge); len(held) == 0 {

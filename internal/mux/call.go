@@ -61,6 +61,21 @@ func within(ctx context.Context, limit time.Duration) (context.Context, context.
 	return context.WithTimeoutCause(ctx, limit, fmt.Errorf(`timed out after %s; raise "timeout" if it needs longer`, limit))
 }
 
+// bounded gives up on work that takes no context, such as a wait for another
+// program's lock.
+func bounded(ctx context.Context, limit time.Duration, work func() error) error {
+	ctx, cancel := within(ctx, limit)
+	defer cancel()
+	done := make(chan error, 1)
+	go func() { done <- guard(work) }()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
 // lock waits for a record's lock.
 func (c *Call) lock(ctx context.Context, key record.Key) (*record.Lock, error) {
 	lock, err := c.store().Lock(ctx, key)

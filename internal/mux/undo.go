@@ -44,11 +44,7 @@ func (s *session) rollback(ctx context.Context, cause error) {
 // undo goes through the attachments in reverse, past errors. What failed stays
 // in the record for a later call; otherwise the record goes too.
 func (s *session) undo(ctx context.Context) error {
-	for _, a := range s.rec.Plan.Attachments {
-		if name := s.sharedLock(a); name != "" && s.rec.State == record.Adding {
-			s.store.SweepShared(name) // the ADD may have been killed holding it
-		}
-	}
+	s.sweep(ctx)
 	if err := s.rec.Enter(record.Deleting); err != nil {
 		s.log.Warn("the record is not up to date", "error", err)
 	}

@@ -98,7 +98,7 @@ func cookie() uint64 {
 	if err != nil {
 		return 0
 	}
-	defer unix.Close(fd) //nolint:errcheck // nothing was written
+	defer unix.Close(fd)
 	value, _ := unix.GetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
 	return value
 }

@@ -33,7 +33,7 @@ var badConfigs = map[string]string{
 	`"networks": [7]`:      `networks[0]: must be a name or an object, not 7`,
 	`"networks": [null]`:   `networks[0].name: a name is required`,
 	`"networks": ["../a"]`: `not a valid name`,
-	`"networks": [{"name": "a", "interfce": "x"}]`:                                           `networks[0].interfce: unknown key "interfce"; did you mean "interface"?`,
+	`"networks": [{"name": "a", "intrface": "x"}]`:                                           `networks[0].intrface: unknown key "intrface"; did you mean "interface"?`,
 	`"networks": [{"name": "a", "interface": "eth%d"}]`:                                      `not a usable interface name`,
 	`"networks": [{"name": "a", "interface": "lo"}]`:                                         `not a usable interface name`,
 	`"networks": [{"name": "a", "primary": "yes"}]`:                                          `must be true or false`,
