@@ -56,7 +56,7 @@ func (s *session) undo(ctx context.Context) error {
 		errs[i] = s.detach(ctx, i, s.rec.Timeout)
 	}
 	if s.ns != nil && s.rec.Plan.Routed {
-		errs = append(errs, s.router().Clear())
+		errs = append(errs, s.router().Clear(len(s.rec.Plan.Inherited) > 0))
 	}
 	errs = slices.DeleteFunc(errs, func(err error) bool { return err == nil })
 	if len(errs) == 0 {

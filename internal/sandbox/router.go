@@ -192,16 +192,21 @@ func (r Router) ignoreAdvertisedDefault(name string) error {
 	})
 }
 
-// Clear removes the plan's rules and empties its tables.
-func (r Router) Clear() error {
-	rules, ruleErr := r.rules()
-	byLink, routeErr := r.routes()
-	errs := []error{ruleErr, routeErr}
+// Clear removes the plan's rules. Its tables empty as their links go, so they
+// need emptying only if some links stay.
+func (r Router) Clear(linksStay bool) error {
+	rules, err := r.rules()
+	errs := []error{err}
 	for _, rule := range rules {
 		if r.owns(rule.Table) && rule.Priority == rule.Table {
 			errs = append(errs, r.netlink.RuleDel(&rule))
 		}
 	}
+	if !linksStay {
+		return errors.Join(errs...)
+	}
+	byLink, err := r.routes()
+	errs = append(errs, err)
 	for _, routes := range byLink {
 		for _, route := range routes {
 			if r.owns(route.Table) {
