@@ -41,7 +41,7 @@ fuzz: ## fuzz each parser briefly, starting from its seeds
 	done
 
 bench: ## time cnimux against calling its children directly; PEER=path adds another meta-plugin
-	CNIMUX_PEER=$(PEER) $(GOTEST) -timeout 30m -tags bench -v ./e2e/bench
+	CNIMUX_PEER=$(PEER) $(GOTEST) -timeout 60m -tags bench -parallel 1 -run '$(ONLY)' -v ./e2e/bench
 
 lint: ## go vet and golangci-lint
 	go vet -tags $(TAGS) ./...

@@ -24,7 +24,14 @@ type bench struct {
 	peer string // another meta-plugin, which takes Multus's "delegates"
 }
 
-func TestBench(t *testing.T) {
+func TestBridge(t *testing.T)       { measure(t, func(b bench) { b.ratios("bridge") }) }
+func TestMacvlan(t *testing.T)      { measure(t, func(b bench) { b.ratios("macvlan") }) }
+func TestNoOp(t *testing.T)         { measure(t, func(b bench) { b.ratios("fault") }) }
+func TestManyNetworks(t *testing.T) { measure(t, bench.manyNetworks) }
+func TestBusyNode(t *testing.T)     { measure(t, bench.busyNode) }
+func TestSize(t *testing.T)         { measure(t, bench.size) }
+
+func measure(t *testing.T, part func(bench)) {
 	rig.Run(t, func(h *rig.Host) {
 		disk, err := os.MkdirTemp("/var/tmp", "cnimux-bench-")
 		h.Must(err)
@@ -33,11 +40,11 @@ func TestBench(t *testing.T) {
 		h.Peer("lan", "lan0")
 		b := bench{h, disk, os.Getenv("CNIMUX_PEER")}
 		fmt.Println(h.Sh(`echo "$(nproc) cores, $(sed -n 's/^model name.*: //p' /proc/cpuinfo | head -1), Linux $(uname -r), $(findmnt -no FSTYPE -T %s)"`, disk))
-		fmt.Println("Medians, with the quartiles in brackets.")
-		b.ratios()
-		b.manyNetworks()
-		b.busyNode()
-		b.size()
+		busy, stolen := cpuTime(h)
+		part(b)
+		busyNow, stolenNow := cpuTime(h)
+		fmt.Printf("Medians, with the quartiles in brackets. A hypervisor withheld %.0f%% of the CPU time wanted.\n",
+			100*(stolenNow-stolen)/(stolenNow-stolen+busyNow-busy))
 	})
 }
 
@@ -72,33 +79,31 @@ func (b bench) peerOf(direct contender) contender {
 	return contender{{b.peer, fmt.Sprintf(`{"cniVersion": "1.0.0", "name": "peer", "type": %q, "delegates": [%s]}`, filepath.Base(b.peer), strings.Join(delegates, ",")), "eth0"}}
 }
 
-func (b bench) ratios() {
-	fmt.Printf("\n%-14s %-28s %-24s %-24s %s\n", "ADD+DEL", "direct", "cnimux", "parallel", strings.Trim(filepath.Base(b.peer), "."))
-	for _, kind := range []string{"bridge", "macvlan", "fault"} {
-		for _, n := range []int{1, 2, 4, 8} {
-			dir, names, direct := b.networks(kind, n)
-			contenders := []contender{direct, cnimux(dir, names, ""), cnimux(dir, names, `, "parallel": true`)}
-			if b.peer != "" {
-				contenders = append(contenders, b.peerOf(direct))
-			}
-			samples := race(b.Host, 40, contenders...)
-			base := samples[0]
-			fmt.Printf("%-14s %-28s", fmt.Sprint(n, " ", strings.Replace(kind, "fault", "no-op", 1)), spread(" ms", len(base), func(i int) float64 { return base[i].both }))
-			for _, other := range samples[1:] {
-				fmt.Printf(" %-24s", spread("×", len(base), func(i int) float64 { return other[i].both / base[i].both }))
-			}
-			fmt.Println()
+func (b bench) ratios(kind string) {
+	fmt.Printf("%-14s %-28s %-24s %-24s %s\n", "ADD+DEL", "direct", "cnimux", "parallel", strings.Trim(filepath.Base(b.peer), "."))
+	for _, n := range []int{1, 2, 4, 8} {
+		dir, names, direct := b.networks(kind, n)
+		contenders := []contender{direct, cnimux(dir, names, ""), cnimux(dir, names, `, "parallel": true`)}
+		if b.peer != "" {
+			contenders = append(contenders, b.peerOf(direct))
 		}
+		samples := race(b.Host, map[int]int{1: 100, 2: 40, 4: 100, 8: 20}[n], contenders...)
+		base := samples[0]
+		fmt.Printf("%-14s %-28s", fmt.Sprint(n, " ", strings.Replace(kind, "fault", "no-op", 1)), spread(" ms", len(base), func(i int) float64 { return base[i].both }))
+		for _, other := range samples[1:] {
+			fmt.Printf(" %-24s", spread("×", len(base), func(i int) float64 { return other[i].both / base[i].both }))
+		}
+		fmt.Println()
 	}
 }
 
 func (b bench) manyNetworks() {
-	fmt.Println("\nOverhead per network, ADD+DEL")
+	fmt.Println("Overhead per network, ADD+DEL")
 	for _, kind := range []string{"macvlan", "fault"} {
 		var medians []float64
 		for _, n := range []int{8, 64} {
 			dir, names, direct := b.networks(kind, n)
-			s := race(b.Host, 20, direct, cnimux(dir, names, ""))
+			s := race(b.Host, 12, direct, cnimux(dir, names, ""))
 			overhead := func(i int) float64 { return (s[1][i].both - s[0][i].both) / float64(n) }
 			_, median, _ := quartiles(len(s[0]), overhead)
 			medians = append(medians, median)
@@ -129,7 +134,7 @@ func (b bench) busyNode() {
 	}
 	b.Sh("sync -f %s", b.disk)
 	s := race(b.Host, 40, contenders...)
-	fmt.Println("\nADD of 4 bridges with 2,500 records and 500 files, against 250 and 50:", spread("×", len(s[0]), func(i int) float64 { return s[1][i].add / s[0][i].add }))
+	fmt.Println("ADD of 4 bridges with 2,500 records and 500 files, against 250 and 50:", spread("×", len(s[0]), func(i int) float64 { return s[1][i].add / s[0][i].add }))
 }
 
 func (b bench) size() {
@@ -142,7 +147,6 @@ func (b bench) size() {
 	if b.peer != "" {
 		programs = append(programs, b.peerOf(direct)...)
 	}
-	fmt.Println()
 	for _, program := range programs {
 		info, err := os.Stat(program.binary)
 		b.Must(err)

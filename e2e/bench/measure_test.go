@@ -68,6 +68,14 @@ func race(h *rig.Host, rounds int, contenders ...contender) [][]sample {
 	return samples
 }
 
+// cpuTime returns the ticks that the CPUs have worked, and that they wanted but
+// a hypervisor gave to others. Where that is a large share, the times mean little.
+func cpuTime(h *rig.Host) (busy, stolen float64) {
+	_, err := fmt.Sscan(h.Sh(`awk '/^cpu / {print $2 + $3 + $4 + $7 + $8, $9}' /proc/stat`), &busy, &stolen)
+	h.Must(err)
+	return busy, stolen
+}
+
 // quartiles returns the first quartile, the median and the third of f over the rounds.
 func quartiles(rounds int, f func(round int) float64) (low, median, high float64) {
 	values := make([]float64, rounds)
