@@ -70,11 +70,12 @@ func metaKey(prefix, key string) string {
 	return hashed("", key, maxKey)
 }
 
-// reserved reports whether a key is an identity label's, means something to
-// Cilium, or is one that its default filter keeps out of identities.
+// reserved reports whether a key is an identity label's in either style, as a
+// cluster may use both; or means something to Cilium; or is one that its
+// default filter keeps out of identities.
 func reserved(key string) bool {
 	return strings.Contains(key, "beta.kubernetes.io") ||
-		slices.Contains([]string{"nomad.namespace", "nomad.job_id", "nomad.task_group_id"}, key) ||
+		slices.Contains([]string{"namespace", "job", "group", "nomad.namespace", "nomad.job_id", "nomad.task_group_id"}, key) ||
 		slices.ContainsFunc([]string{
 			"io.kubernetes", "io.cilium", "kubernetes.io", "k8s.io", "annotation", "etcd_node", "controller-uid",
 			"controller-revision-hash", "pod-template-", "statefulset.kubernetes.io", "apps.kubernetes.io",

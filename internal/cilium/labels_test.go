@@ -27,6 +27,16 @@ func TestLabels(t *testing.T) {
 	}
 }
 
+func TestNetreapMetaCannotPassForTheOtherStylesIdentity(t *testing.T) {
+	w := &plan.Workload{Namespace: "dev", JobID: "a", Group: "b", Meta: map[string]string{"namespace": "prod", "job": "web", "group": "app"}}
+	labels := Labels(config.Cilium{Labels: config.LabelsNetreap}, w)
+	for _, forged := range []string{"nomad:namespace=prod", "nomad:job=web", "nomad:group=app"} {
+		if slices.Contains(labels, forged) {
+			t.Errorf("meta became %s", forged)
+		}
+	}
+}
+
 // These are Kubernetes' rules, which Cilium's selectors follow, and Cilium's default filter.
 var (
 	name     = `[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?`
