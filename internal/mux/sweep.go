@@ -2,10 +2,25 @@ package mux
 
 import (
 	"context"
+	"fmt"
 
 	"github.com/cnimux/cnimux/internal/host"
 	"github.com/cnimux/cnimux/internal/record"
+	"github.com/cnimux/cnimux/pkg/config"
+	"github.com/cnimux/cnimux/pkg/plan"
 )
+
+// sharedLock names the lock, if any, that an attachment shares with other allocations.
+func (s *session) sharedLock(a plan.Attachment) string {
+	switch id := s.rec.ContainerID; {
+	case a.Name == config.NomadBridge:
+		return a.Name
+	case a.Cilium:
+		// cilium-cni names a temporary link after the id's first five characters.
+		return fmt.Sprintf("cilium-%x", id[:min(5, len(id))])
+	}
+	return ""
+}
 
 // sweep removes what an ADD that was cut off may have left and no plugin's DEL
 // knows of: a shared lock's file, and a lease with no owner.
