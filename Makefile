@@ -18,7 +18,7 @@ test: ## unit tests, and e2e tests on real namespaces and plugins
 
 test-race: ## the routing and fault tests again, under the race detector
 	$(GOTEST) -race ./internal/... ./pkg/...
-	CNIMUX_RACE=1 $(GOTEST) -timeout 20m ./e2e
+	CNIMUX_RACE=1 $(GOTEST) -timeout 20m -skip 'Demo|Hundred' ./e2e
 
 test-soak: ## kill ADD and DEL at 200 points
 	$(GOTEST) -timeout 30m -tags soak -run Soak ./e2e

@@ -93,6 +93,7 @@ func TestValidateWarnsOfTraps(t *testing.T) {
 			{"a.conflist", outer("1.0.0", "a", sound+`, "selectable": ["wide"]`), `172.26.0.0/16 of "wide" overlaps 172.26.64.0/20`},
 			{"a.conflist", outer("1.0.0", "a", sound+`, "selectable": [{"name": "sec*", "namespaces": ["prod"]}]`), `directly as "cni/secret"`},
 			{"a.conflist", outer("1.0.0", "a", declared+`"networks": ["nomad-bridge", {"name": "gone", "optional": true}]`), `network "gone": no file`},
+			{"a.conflist", strings.Replace(outer("1.0.0", "a", sound), "cnimux", "cni-mux", 1), `did you mean "cnimux"?`},
 			{"a.conflist", outer("1.0.0", "wide", sound), `also defines "wide"`},
 		} {
 			path := h.Write(rig.ConfDir+"/"+test.file, test.content)
@@ -120,6 +121,8 @@ func TestPlanForetellsAddAndChangesNothing(t *testing.T) {
 		h.Contains(ctlFails(h, "plan multi --select cilium"), `not selectable from namespace "default"`)
 		h.Contains(h.Sh("cnimuxctl plan cni/multi --select=cilium --alloc %s", id), "Job prod/web.app", "cilium-cni                 default route", "nomad:job=web")
 		h.Contains(ctlFails(h, "plan other"), "these do: multi")
+		h.Write(rig.ConfDir+"/other.conflist", `{"name": "other",]`)
+		h.Contains(ctlFails(h, "plan other"), "other.conflist:1:18: not valid JSON")
 		foretold := ctlJSON[struct {
 			DefaultRoute string
 			Attachments  []struct{ Args []string }

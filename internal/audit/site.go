@@ -81,10 +81,15 @@ func (s Site) Find(name string) (Use, error) {
 		}
 		names = append(names, use.Outer.Name)
 	}
+	for _, file := range (&catalog.Catalog{Dirs: s.Dirs(), Log: s.Log}).Files() {
+		if file.Err != nil && file.Claims(name) {
+			return Use{}, file.Err
+		}
+	}
 	if names == nil {
 		return Use{}, fmt.Errorf("no conflist in %s uses cnimux; see --conf-dir, and run cnimuxctl validate", strings.Join(s.Dirs(), ", "))
 	}
-	return Use{}, fmt.Errorf("no conflist named %q uses cnimux; these do: %s. For a broken file, run cnimuxctl validate", name, strings.Join(names, ", "))
+	return Use{}, fmt.Errorf("no conflist named %q uses cnimux; these do: %s", name, strings.Join(names, ", "))
 }
 
 // member is a network that an allocation of a conflist may get.

@@ -11,6 +11,7 @@ import (
 
 	"github.com/cnimux/cnimux/internal/catalog"
 	"github.com/cnimux/cnimux/internal/nomad"
+	"github.com/cnimux/cnimux/internal/text"
 	"github.com/cnimux/cnimux/pkg/config"
 )
 
@@ -104,12 +105,19 @@ func (s Site) expand(targets []string) ([]*catalog.File, error) {
 }
 
 func (r *Report) checkFile(file *catalog.File) {
+	var network config.Network
 	err := file.Err
 	if err == nil {
-		_, err = file.Network()
+		network, err = file.Network()
 	}
 	if err != nil {
 		r.add(Error, file, nil, err)
+	}
+	// A misspelt type would hide the conflist from every other check.
+	for i, plugin := range network.Plugins {
+		if _, near := text.Nearest(plugin.Type, []string{config.Type}); near && plugin.Type != config.Type {
+			r.add(Warning, file, []string{"plugins", fmt.Sprint(i), "type"}, fmt.Errorf("the type is %q; did you mean %q?", plugin.Type, config.Type))
+		}
 	}
 	if offered(file) {
 		r.warnOfOffered(file)

@@ -24,7 +24,7 @@ const ChildDir = "cnimux.d"
 
 // Dirs returns the folders to search: the configured ones, else the defaults.
 func Dirs(configured []string, netconfpath string) []string {
-	if len(configured) == 0 {
+	if strings.Join(configured, "") == "" {
 		configured = append(filepath.SplitList(netconfpath), "/opt/cni/config", "/etc/cni/net.d")
 	}
 	var dirs []string
@@ -120,7 +120,7 @@ func (c *Catalog) Locate(name string) (*File, error) {
 	var found *File
 	for _, file := range c.Files() {
 		switch {
-		case found == nil && file.Err != nil && file.claims(name):
+		case found == nil && file.Err != nil && file.Claims(name):
 			return nil, file.Err // a later file of that name is not what the operator meant
 		case file.Err != nil || file.Name != name:
 		case found == nil:
@@ -135,8 +135,8 @@ func (c *Catalog) Locate(name string) (*File, error) {
 	return found, nil
 }
 
-// claims reports whether a broken file's text gives name as its own.
-func (f *File) claims(name string) bool {
+// Claims reports whether a broken file's text gives name as its own.
+func (f *File) Claims(name string) bool {
 	first := regexp.MustCompile(`"name"\s*:\s*"([^"]*)"`).FindSubmatch(f.Text)
 	return first != nil && string(first[1]) == name
 }

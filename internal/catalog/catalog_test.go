@@ -78,31 +78,38 @@ func TestFind(t *testing.T) {
 		files         map[string]string
 		want, warning string
 	}{
-		"one plugin, no version": {map[string]string{"x.conflist": `{"name": "net", "type": "a"}`}, `"cniVersion":"0.1.0","plugins":[{"name":"net","type":"a"}]`, ""},
-		"a future version":       {map[string]string{"x.conf": strings.Replace(clean, "1.0.0", "2.0.0", 1)}, `"cniVersion":"1.1.0"`, ""},
-		"the sibling folder":     {map[string]string{"x.conflist": named("a"), "net/2.conf": `{"type": "c",}`, "net/1.conf": `{"type": "b"}`}, `[{"type":"a"},{"type":"b"},{"type":"c"}]`, ""},
-		"but not if told not to": {map[string]string{"x.conflist": `{"loadOnlyInlinedPlugins": true,` + named("a")[1:], "net/1.conf": `{"type": "b"}`}, `[{"type":"a"}]`, ""},
-		"cnimux.d first":         {map[string]string{"a.conf": named("a"), "cnimux.d/z.conf": named("z")}, `"type":"z"`, "the first wins"},
-		"then by name":           {map[string]string{"b.conf": named("b"), "a.json": named("a"), "second/0.conf": named("0")}, `"type":"a"`, "the first wins"},
-		"another's broken file":  {map[string]string{"a.conf": `{"name": "other", "networks": ["net"`, "b.conf": named("b")}, `"type":"b"`, "a.conf:1:"},
-		"its own, by its text":   {map[string]string{"a.conf": torn}, "a.conf:2:15: not valid JSON", "broken"},
-		"its own, by file name":  {map[string]string{"10-net.conf": ""}, "10-net.conf:1:1: not valid JSON", "broken"},
-		"even before a good one": {map[string]string{"a.conf": torn, "b.conf": named("b")}, "a.conf:2:15:", "broken"},
-		"a broken sibling":       {map[string]string{"x.conflist": named("a"), "net/1.conf": "\n{}"}, `1.conf:2:1: a plugin must be`, ""},
-		"a plugin with no type":  {map[string]string{"a.conf": "{\"name\": \"net\",\n\"plugins\": [{}]}"}, `a.conf:2:13: a plugin must be`, ""},
-		"a version as a number":  {map[string]string{"a.conf": `{"name": "net", "cniVersion": 1.0}`}, `a.conf:1:31: "cniVersion" must be a string`, ""},
-		"no such version":        {map[string]string{"a.conf": `{"name": "net", "cniVersion": "1.0"}`}, `"1.0" is not a CNI version`, ""},
-		"no plugins":             {map[string]string{"a.conf": `{"name": "net"}`}, "has no plugins", ""},
-		"only the file's name":   {map[string]string{"net.conf": `{"name": "other"}`}, `has "name": "other"`, ""},
-		"a near miss":            {map[string]string{"a.conf": `{"name": "nett"}`}, `did you mean "nett"?`, ""},
-		"an editor's backup":     {map[string]string{"net.conf~": named("a")}, "no file in", ""},
-		"too large":              {map[string]string{"net.conf": strings.Repeat(" ", 4<<20+1)}, "over the limit of 4 MiB", "broken"},
-		"too deep":               {map[string]string{"net.conf": strings.Repeat("[", 4<<20)}, "net.conf:1:1: not valid JSON", "broken"},
+		"one plugin, no version":  {map[string]string{"x.conflist": `{"name": "net", "type": "a"}`}, `"cniVersion":"0.1.0","plugins":[{"name":"net","type":"a"}]`, ""},
+		"a future version":        {map[string]string{"x.conf": strings.Replace(clean, "1.0.0", "2.0.0", 1)}, `"cniVersion":"1.1.0"`, ""},
+		"the sibling folder":      {map[string]string{"x.conflist": named("a"), "net/2.conf": `{"type": "c",}`, "net/1.conf": `{"type": "b"}`}, `[{"type":"a"},{"type":"b"},{"type":"c"}]`, ""},
+		"but not if told not to":  {map[string]string{"x.conflist": `{"loadOnlyInlinedPlugins": true,` + named("a")[1:], "net/1.conf": `{"type": "b"}`}, `[{"type":"a"}]`, ""},
+		"cnimux.d first":          {map[string]string{"a.conf": named("a"), "cnimux.d/z.conf": named("z")}, `"type":"z"`, "the first wins"},
+		"then by name":            {map[string]string{"b.conf": named("b"), "a.json": named("a"), "second/0.conf": named("0")}, `"type":"a"`, "the first wins"},
+		"another's broken file":   {map[string]string{"a.conf": `{"name": "other", "networks": ["net"`, "b.conf": named("b")}, `"type":"b"`, "a.conf:1:"},
+		"its own, by its text":    {map[string]string{"a.conf": torn}, "a.conf:2:15: not valid JSON", "broken"},
+		"its own, by file name":   {map[string]string{"10-net.conf": ""}, "10-net.conf:1:1: not valid JSON", "broken"},
+		"even before a good one":  {map[string]string{"a.conf": torn, "b.conf": named("b")}, "a.conf:2:15:", "broken"},
+		"a broken sibling":        {map[string]string{"x.conflist": named("a"), "net/1.conf": "\n{}"}, `1.conf:2:1: a plugin must be`, ""},
+		"a plugin with no type":   {map[string]string{"a.conf": "{\"name\": \"net\",\n\"plugins\": [{}]}"}, `a.conf:2:13: a plugin must be`, ""},
+		"a version as a number":   {map[string]string{"a.conf": `{"name": "net", "cniVersion": 1.0}`}, `a.conf:1:31: "cniVersion" must be a string`, ""},
+		"no such version":         {map[string]string{"a.conf": `{"name": "net", "cniVersion": "1.0"}`}, `"1.0" is not a CNI version`, ""},
+		"no plugins":              {map[string]string{"a.conf": `{"name": "net"}`}, "has no plugins", ""},
+		"only the file's name":    {map[string]string{"net.conf": `{"name": "other"}`}, `has "name": "other"`, ""},
+		"a name that CNI forbids": {map[string]string{"a.conf": `{"name": "net ", "type": "a"}`}, `a.conf:1:10: the network needs a "name"`, "broken"},
+		"a near miss":             {map[string]string{"a.conf": `{"name": "nett"}`}, `did you mean "nett"?`, ""},
+		"an editor's backup":      {map[string]string{"net.conf~": named("a")}, "no file in", ""},
+		"too large":               {map[string]string{"net.conf": strings.Repeat(" ", 4<<20+1)}, "over the limit of 4 MiB", "broken"},
+		"too deep":                {map[string]string{"net.conf": strings.Repeat("[", 4<<20)}, "net.conf:1:1: not valid JSON", "broken"},
 	} {
 		c, log := catalogOf(t, test.files)
 		if got := found(c); !strings.Contains(got, test.want) || !strings.Contains(log.String(), test.warning) || test.warning == "" && log.Len() > 0 {
 			t.Errorf("%s: got %s, and the log %q", name, got, log)
 		}
+	}
+}
+
+func TestAnEmptyConfDirMeansTheDefaults(t *testing.T) {
+	if got := fmt.Sprint(Dirs([]string{""}, "/a:/opt/cni/config/")); got != "[/a /opt/cni/config /etc/cni/net.d]" {
+		t.Error(got)
 	}
 }
 

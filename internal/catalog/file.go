@@ -9,6 +9,7 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"github.com/containernetworking/cni/pkg/utils"
 	"github.com/containernetworking/cni/pkg/version"
 
 	"github.com/cnimux/cnimux/pkg/config"
@@ -27,8 +28,8 @@ type File struct {
 // only to those who want that network.
 func ReadFile(path string) *File {
 	f := &File{Path: path}
-	if f.Err = f.load(); f.Err == nil && f.Name == "" {
-		f.Err = f.ErrorAt(nil, `the network has no "name"; add one`)
+	if f.Err = f.load(); f.Err == nil && utils.ValidateNetworkName(f.Name) != nil {
+		f.Err = f.ErrorAt([]string{"name"}, `the network needs a "name" of letters, digits, "_", "." and "-"`)
 	}
 	return f
 }
