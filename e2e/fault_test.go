@@ -59,6 +59,23 @@ func TestAChattyChildStillSucceeds(t *testing.T) {
 	})
 }
 
+func TestABrokenPipeStopsNothing(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		// The child does not read its config, and nobody reads cnimux's log.
+		h.Sh("chmod +x %s", h.Write(rig.BinDir+"/deaf", "#!/bin/sh\necho {}\n"))
+		h.Network("deaf", `{"type": "deaf", "padding": "`+strings.Repeat("x", 1<<20)+`"}`)
+		bridges(h, 1)
+		a := h.Allocation("alloc", rig.Config(`"networks": ["deaf", "n1"], "logLevel": "debug"`))
+		read, write, err := os.Pipe()
+		h.Must(err)
+		h.Must(read.Close())
+		add := a.Command("ADD")
+		add.Stderr = write
+		h.Must(add.Run())
+		a.OK("CHECK")
+	})
+}
+
 func TestADaemonThatAChildStartsIsLeftRunning(t *testing.T) {
 	rig.Run(t, func(h *rig.Host) {
 		h.Network("n1", fault(h, "ADD", "setsid sleep 100 >/dev/null 2>&1 & echo $! >"+rig.Scratch+"/pid; echo {}"))

@@ -11,8 +11,10 @@ import (
 )
 
 func main() {
-	// SIGPIPE means that the runtime has gone, and is handled like the others:
-	// ADD rolls back, and DEL runs to its end.
-	ctx, _ := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGPIPE)
+	// A log line to a closed stderr must not end the work half done. Children
+	// would inherit signal.Ignore, so the signal is caught and dropped instead.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	// On these ADD rolls back, and DEL runs to its end.
+	ctx, _ := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
 	os.Exit(mux.Serve(ctx, os.Environ(), os.Stdin, os.Stdout, os.Stderr))
 }
