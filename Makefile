@@ -33,10 +33,10 @@ test-cilium: ## real Cilium, etcd and Nomad; the first run builds the agent
 test-vm: ## vlan and ipvlan, on Debian's kernel under qemu
 	$(GOTEST) -timeout 30m -tags vm ./e2e/vm
 
-fuzz: ## fuzz each parser briefly, starting from its seeds
+fuzz: ## fuzz each parser at random for FUZZTIME; make test has a seeded run
 	@set -e; for file in $$(grep -rl '^func Fuzz' --include='*_test.go' internal pkg); do \
 		for target in $$(sed -n 's/^func \(Fuzz[A-Za-z]*\).*/\1/p' $$file); do \
-			go test -run '^$$' -fuzz "^$$target$$" -fuzztime $(or $(FUZZTIME),20000x) ./$$(dirname $$file); \
+			go test -run '^$$' -fuzz "^$$target$$" -fuzztime $(or $(FUZZTIME),20s) ./$$(dirname $$file); \
 		done; \
 	done
 

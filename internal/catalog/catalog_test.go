@@ -12,6 +12,8 @@ import (
 	"syscall"
 	"testing"
 	"unicode/utf16"
+
+	"github.com/cnimux/cnimux/internal/mutate"
 )
 
 const clean = "{\n\"cniVersion\": \"1.0.0\",\n\"name\": \"net\",\n\"plugins\": [{\"type\": \"a\", \"url\": \"http://é/*\"}]\n}\n"
@@ -124,8 +126,9 @@ func TestAFIFODoesNotBlock(t *testing.T) {
 }
 
 func FuzzFile(f *testing.F) {
-	f.Add([]byte(clean))
-	f.Add([]byte("\uFEFF// x\n{\"name\": \"net\", \"type\": \"a\",}"))
+	for _, text := range mutate.Texts(clean, "\uFEFF// x\n{\"name\": \"net\", \"type\": \"a\",}") {
+		f.Add([]byte(text))
+	}
 	f.Fuzz(func(t *testing.T, content []byte) {
 		file := &File{Path: "/nonexistent/net.conf", Text: content}
 		if file.parse() != nil {

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cnimux/cnimux/internal/mutate"
 	"github.com/cnimux/cnimux/pkg/config"
 	"github.com/cnimux/cnimux/pkg/plan"
 )
@@ -46,10 +47,10 @@ var (
 )
 
 func FuzzLabels(f *testing.F) {
-	for _, seed := range []string{
+	for _, seed := range mutate.Texts(
 		"", "web", "a;b", "a=b", "reserved:host", "a/b", "A/b", "wéb", "-", strings.Repeat("x", 300), strings.Repeat("x", 60),
 		"nomad.job_id", "io.kubernetes.pod.namespace", "annotation", "x.beta.kubernetes.io/y",
-	} {
+	) {
 		f.Add(seed, "web")
 		f.Add(seed, hashed("", seed, maxText))
 	}

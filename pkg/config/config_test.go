@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/cnimux/cnimux/internal/mutate"
 )
 
 func TestParseFillsInDefaults(t *testing.T) {
@@ -131,8 +133,12 @@ func TestWithMergesAndKeepsTheRest(t *testing.T) {
 }
 
 func FuzzParse(f *testing.F) {
-	f.Add(`{"networks": ["a", {"name": "b", "plugins": [{"type": "c"}], "routes": ["10.0.0.0/8"], "args": {"A": "b"}}], "timeout": "1s"}`)
-	f.Add(`{"selectable": [{"name": "v*", "namespaces": "p", "allow": ["ips"]}], "nomad": {"meta": ["*"]}, "bridge": {"mtu": 1400}}`)
+	for _, text := range mutate.Texts(
+		`{"networks": ["a", {"name": "b", "plugins": [{"type": "c"}], "routes": ["10.0.0.0/8"], "args": {"A": "b"}}], "timeout": "1s"}`,
+		`{"selectable": [{"name": "v*", "namespaces": "p", "allow": ["ips"]}], "nomad": {"meta": ["*"]}, "bridge": {"mtu": 1400}}`,
+	) {
+		f.Add(text)
+	}
 	f.Fuzz(func(t *testing.T, text string) {
 		c, err := Parse([]byte(text))
 		if _, typed := errors.AsType[*Error](err); c.Timeout <= 0 || c.StateDir == "" || err != nil && !typed {
@@ -145,8 +151,12 @@ func FuzzParse(f *testing.F) {
 }
 
 func FuzzParseSelection(f *testing.F) {
-	f.Add("a, b@data0")
-	f.Add(`["a", {"name": "b", "interface": "x", "ips": ["10.0.0.1"], "args": {"K": "v"}}]`)
+	for _, text := range mutate.Texts(
+		"a, b@data0",
+		`["a", {"name": "b", "interface": "x", "ips": ["10.0.0.1"], "args": {"K": "v"}}]`,
+	) {
+		f.Add(text)
+	}
 	f.Fuzz(func(t *testing.T, text string) {
 		entries, _ := ParseSelection(text)
 		for _, e := range entries {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
+	"github.com/cnimux/cnimux/internal/mutate"
 	"github.com/cnimux/cnimux/pkg/config"
 )
 
@@ -260,7 +261,11 @@ func TestNamesAreUniqueAndOrderIsKept(t *testing.T) {
 }
 
 func FuzzArgs(f *testing.F) {
-	f.Add("IgnoreUnknown=1;A=b=c;NOMAD_NAMESPACE=x", "key", "a;NOMAD_NAMESPACE=b%")
+	const args, meta = "IgnoreUnknown=1;A=b=c;NOMAD_NAMESPACE=x", "a;NOMAD_NAMESPACE=b%"
+	for _, text := range mutate.Texts(args, meta) {
+		f.Add(text, "key", meta)
+		f.Add(args, text, text)
+	}
 	f.Fuzz(func(t *testing.T, args, key, value string) {
 		p, err := build(t, `"networks": ["a"], "nomad": {"meta": ["*"]}`, args, workload(map[string]string{key: value}))
 		if err != nil {
