@@ -132,6 +132,16 @@ func TestWithMergesAndKeepsTheRest(t *testing.T) {
 	}
 }
 
+func TestWithKeepsTheFieldsInStepWithTheJSON(t *testing.T) {
+	p, err := Plugin{}.With(map[string]any{"type": "ptp", "ipMasq": true, "ipam": map[string]any{"type": "dhcp"}})
+	if err != nil || p.Type != "ptp" || p.IPAM != "dhcp" || !p.Masquerades {
+		t.Errorf("got %+v, %v", p, err)
+	}
+	if _, err = p.With(map[string]any{"type": "../ptp"}); err == nil {
+		t.Error("a path was accepted as the type")
+	}
+}
+
 func FuzzParse(f *testing.F) {
 	for _, text := range mutate.Texts(
 		`{"networks": ["a", {"name": "b", "plugins": [{"type": "c"}], "routes": ["10.0.0.0/8"], "args": {"A": "b"}}], "timeout": "1s"}`,

@@ -111,7 +111,9 @@ func (p Plugin) Setting(keys ...string) (value string) {
 // key. A value of type map[string]any is merged into the object already there.
 func (p Plugin) With(keys map[string]any) (Plugin, error) {
 	raw, err := merge(p.raw, keys)
-	p.raw = raw
+	if err == nil {
+		err = p.UnmarshalJSON(raw)
+	}
 	return p, err
 }
 
