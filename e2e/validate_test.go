@@ -63,9 +63,9 @@ func TestValidateReportsEveryRefusalWithItsLine(t *testing.T) {
 			`multi.conflist:3:14: error: timeot: unknown key "timeot"; did you mean "timeout"?`,
 			`multi.conflist:4:16: error: network "masq" cannot be attached twice`,
 			`multi.conflist:5:5: error: network "absent": no file`,
-			`multi.conflist:6:5: error: network "nobinary": plugin nosuch: there is no such binary`,
+			`multi.conflist:6:5: error: network "nobinary" in `+rig.ChildDir+`/nobinary.conflist: plugin nosuch: there is no such binary`,
 			`multi.conflist:7:29: error: networks[4].mac:`,
-			`multi.conflist:8:5: error: network "nested": a child cannot be of type cnimux`,
+			`multi.conflist:8:5: error: network "nested" in `+rig.ChildDir+`/nested.conflist: a child cannot be of type cnimux`,
 			`torn.conflist:2:13: error: not valid JSON`,
 			`token.conflist:2:53: error: reading the Nomad token`,
 			"6 files: 8 errors")
@@ -93,14 +93,61 @@ func TestValidateWarnsOfTraps(t *testing.T) {
 			{"a.conflist", outer("1.0.0", "a", sound+`, "selectable": ["wide"]`), `172.26.0.0/16 of "wide" overlaps 172.26.64.0/20`},
 			{"a.conflist", outer("1.0.0", "a", sound+`, "selectable": [{"name": "sec*", "namespaces": ["prod"]}]`), `directly as "cni/secret"`},
 			{"a.conflist", outer("1.0.0", "a", declared+`"networks": ["nomad-bridge", {"name": "gone", "optional": true}]`), `network "gone": no file`},
-			{"a.conflist", strings.Replace(outer("1.0.0", "a", sound), "cnimux", "cni-mux", 1), `did you mean "cnimux"?`},
+			{"a.conf", `{"cniVersion": "1.0.0", "name": "a", "type": "macvlan", "mastr": "lan0"}`, `macvlan has no "master"`},
 			{"a.conflist", outer("1.0.0", "wide", sound), `also defines "wide"`},
 		} {
 			path := h.Write(rig.ConfDir+"/"+test.file, test.content)
 			h.Contains(h.Sh("cnimuxctl validate; rm %s", path), test.want, "0 errors, 1 warning")
 		}
+		misspelt := h.Write(rig.ConfDir+"/a.conflist", strings.Replace(outer("1.0.0", "a", sound), "cnimux", "cni-mux", 1))
+		h.Contains(ctlFails(h, "validate"), `error: the type is "cni-mux"; did you mean "cnimux"?`)
+		h.Contains(h.Sh("ln -s cnimux %s/cni-mux; cnimuxctl validate; rm %s", rig.BinDir, misspelt), `warning: the type is "cni-mux"`)
 		h.Write(rig.ConfDir+"/a.json", "{")
 		h.Contains(ctlFails(h, "validate"), "a.json:1:", "would stop the Nomad client")
+	})
+}
+
+func TestValidateFindsThePoolsThatHostLocalRefuses(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		outer := h.Write(rig.ConfDir+"/multi.conflist", `{"cniVersion": "1.0.0", "name": "multi", "plugins": [{"type": "cnimux", "networks": ["lan"]}]}`)
+		a := h.Allocation("alloc", rig.Config(`"networks": ["lan"]`))
+		for ipam, want := range map[string]string{
+			`"subnet": "10.1.0.1/24"`:                           "2:11: error: the subnet 10.1.0.1/24 has host bits set; write 10.1.0.0/24",
+			`"ranges": [[{"subnet": "10.1.0.0/33"}]]`:           `2:24: error: "subnet" must be a prefix`,
+			`"ranges": [[{"subnt": "10.1.0.0/24"}]]`:            `2:13: error: "subnet" must be a prefix`,
+			`"ranges": [{"subnet": "10.1.0.0/24"}]`:             "1:75: error: host-local takes",
+			`"subnet": "fd00::/127"`:                            "2:11: error: the subnet fd00::/127 is too small",
+			`"rangeStart": "10.2.0.9", "subnet": "10.1.0.0/24"`: `2:15: error: "rangeStart" is "10.2.0.9"; give an address in 10.1.0.0/24`,
+			`"rangeEnd": "10.1.0", "subnet": "10.1.0.0/24"`:     `2:13: error: "rangeEnd" is "10.1.0"`,
+			`"gateway": "10.2.0.1", "subnet": "10.1.0.0/24"`:    `2:12: warning: "gateway" is "10.2.0.1"`,
+		} {
+			h.Write(rig.ChildDir+"/lan.conf", `{"cniVersion": "1.0.0", "name": "lan", "type": "bridge", "mtu": 0, "ipam":{"type": "host-local",`+"\n"+ipam+"}}")
+			for _, target := range []string{"", outer} {
+				out, _ := h.Try("cnimuxctl validate %s", target)
+				h.Equal("findings like "+want+" in\n"+out, strings.Count(out, "lan.conf:"+want), 1)
+			}
+			a.Fails("ADD", `network "lan" on eth0: plugin bridge:`)
+		}
+		conflist(h, `{"type": "cnimux", "networks": [{"name": "inline", "plugins": [`+bridge(1, `"ipam": {"type": "host-local", "subnet": "10.1.0.1/24"}`)+`]}]}`)
+		h.Contains(ctlFails(h, "validate %s", outer), "has host bits set")
+	})
+}
+
+func TestAddressingMistakesAreExplained(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		h.Network("nomaster", `{"type": "macvlan"}`)
+		h.Allocation("lost", rig.Config(`"networks": ["nomaster"]`)).Fails("ADD", `name the host's device in "master"`)
+
+		h.Peer("lan", "lan0")
+		h.Network("lan", macvlan("lan0", plain(1)))
+		const stray = `"networks": [{"name": "lan", "ips": ["10.99.0.9/24"]}]`
+		conflist(h, `{"type": "cnimux", `+stray+`}`)
+		h.Contains(h.Sh("cnimuxctl plan multi"), "the address 10.99.0.9/24 is outside [10.1.0.0/24")
+		h.Allocation("stray", rig.Config(stray)).Fails("ADD", "ask only for addresses in the network's ranges")
+
+		fixed := rig.Config(`"networks": [{"name": "lan", "mac": "02:00:00:00:00:50"}]`)
+		h.Allocation("first", fixed).Add()
+		h.Allocation("second", fixed).Fails("ADD", "another link on its master has that MAC address")
 	})
 }
 

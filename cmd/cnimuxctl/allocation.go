@@ -109,7 +109,7 @@ func stateOf(rec *record.Record) (state, reason string) {
 		return stale, reason
 	}
 	if rec.State != record.Ready {
-		return halfMade, "its ADD has not finished"
+		return halfMade, "its ADD is running or was killed; the next ADD or DEL undoes it, or gc once its namespace is gone"
 	}
 	ns := rec.Namespace.Find("")
 	defer ns.Close()

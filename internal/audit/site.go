@@ -97,6 +97,7 @@ type member struct {
 	config.Entry
 	at      []string // where the conflist mentions it
 	network config.Network
+	file    *catalog.File // that defines it; nil if it is inline, built in or undefined
 	subnets []netip.Prefix
 	err     error // why it has no definition
 }
@@ -116,8 +117,8 @@ func (u Use) members() []member {
 		m := &members[i]
 		if m.Plugins != nil {
 			m.network = config.Network{Name: m.Name, Plugins: m.Plugins}
-		} else {
-			m.network, m.err = u.Catalog().Find(m.Name)
+		} else if m.network, m.err = u.Catalog().Find(m.Name); m.err == nil && m.Name != config.NomadBridge {
+			m.file, _ = u.Catalog().Locate(m.Name)
 		}
 		m.subnets = m.network.Subnets()
 	}

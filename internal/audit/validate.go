@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/cnimux/cnimux/internal/catalog"
+	"github.com/cnimux/cnimux/internal/delegate"
 	"github.com/cnimux/cnimux/internal/nomad"
 	"github.com/cnimux/cnimux/internal/text"
 	"github.com/cnimux/cnimux/pkg/config"
@@ -68,7 +69,7 @@ func (s Site) Validate(targets []string) (*Report, error) {
 	first := map[string]string{}
 	for _, file := range files {
 		r.Files = append(r.Files, file.Path)
-		r.checkFile(file)
+		r.checkFile(file, s.Path)
 		if other, seen := first[file.Name]; seen && file.Err == nil {
 			r.add(Warning, file, []string{"name"}, fmt.Errorf("%s also defines %q, and is found first; rename or remove one", other, file.Name))
 		} else {
@@ -104,7 +105,7 @@ func (s Site) expand(targets []string) ([]*catalog.File, error) {
 	return files, nil
 }
 
-func (r *Report) checkFile(file *catalog.File) {
+func (r *Report) checkFile(file *catalog.File, path []string) {
 	var network config.Network
 	err := file.Err
 	if err == nil {
@@ -112,11 +113,17 @@ func (r *Report) checkFile(file *catalog.File) {
 	}
 	if err != nil {
 		r.add(Error, file, nil, err)
+	} else {
+		r.checkNetwork(file, network)
 	}
 	// A misspelt type would hide the conflist from every other check.
 	for i, plugin := range network.Plugins {
 		if _, near := text.Nearest(plugin.Type, []string{config.Type}); near && plugin.Type != config.Type {
-			r.add(Warning, file, []string{"plugins", fmt.Sprint(i), "type"}, fmt.Errorf("the type is %q; did you mean %q?", plugin.Type, config.Type))
+			severity := Warning
+			if _, err := (&delegate.Runner{Path: path}).Find(plugin.Type); err != nil {
+				severity = Error
+			}
+			r.add(severity, file, []string{"plugins", fmt.Sprint(i), "type"}, fmt.Errorf("the type is %q; did you mean %q?", plugin.Type, config.Type))
 		}
 	}
 	if offered(file) {
@@ -166,12 +173,17 @@ func (r *Report) checkMember(u Use, m member) (sound bool) {
 	if m.Optional {
 		severity = Warning
 	}
-	err := m.err
+	name, err := fmt.Sprintf("network %q", m.Name), m.err
 	if err == nil {
 		err = u.Possible(m.Name, m.network)
 	}
+	if m.file != nil {
+		name += " in " + m.file.Path
+		r.checkNetwork(m.file, m.network)
+	}
+	spot{r, u.File, u.place(m.at...)}.checkChain(m.Plugins)
 	if err != nil {
-		r.add(severity, u.File, u.place(m.at...), fmt.Errorf("network %q: %w", m.Name, err))
+		r.add(severity, u.File, u.place(m.at...), fmt.Errorf("%s: %w", name, err))
 	}
 	return err == nil
 }

@@ -162,7 +162,7 @@ func (r *Runner) Find(plugin string) (string, error) {
 	path, err := invoke.FindInPath(plugin, r.Path)
 	if err != nil {
 		// Not "not found": Nomad takes those words in a DEL's error for success.
-		return "", fmt.Errorf("there is no such binary in %s; install it there", strings.Join(r.Path, ", "))
+		return "", fmt.Errorf(`there is no such binary in %s; install it there, or correct "type"`, strings.Join(r.Path, ", "))
 	}
 	if info, err := os.Stat(path); err == nil && info.Mode()&0o111 == 0 {
 		return "", fmt.Errorf("%s is not executable; run chmod +x on it", path)

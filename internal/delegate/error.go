@@ -75,6 +75,12 @@ func explain(plugin string, err error) *Error {
 		e.Cause += `; create that device on the host, or correct "master"`
 	case plugin == "vlan" && strings.Contains(cause, "file exists"):
 		e.Cause += "; a master has room for one link per VLAN id: to share a VLAN, use macvlan on a host's VLAN device"
+	case plugin == "macvlan" && strings.Contains(cause, "address already in use"):
+		e.Cause += "; another link on its master has that MAC address: choose another"
+	case strings.Contains(cause, "no default route interface found"):
+		e.Cause += `; name the host's device in "master"`
+	case strings.Contains(cause, "failed to allocate all requested ips"):
+		e.Cause += "; ask only for addresses in the network's ranges, and for one in each"
 	case strings.Contains(cause, "error dialing dhcp daemon"):
 		e.Cause += "; start the plugin's daemon with: dhcp daemon"
 	}

@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/cnimux/cnimux/pkg/config"
 )
@@ -23,7 +25,7 @@ func (in Input) define(p *Plan, wishes []wish) ([]wish, error) {
 	for _, w := range wishes {
 		var err error
 		if w.network, err = in.definition(w.Entry); err == nil {
-			defined = append(defined, w)
+			defined, p.Warnings = append(defined, w), append(p.Warnings, w.strayAddresses()...)
 		} else if w.Optional {
 			p.Warnings = append(p.Warnings, fmt.Sprintf("skipping optional network %q on %s: %v", w.Name, w.Interface, err))
 		} else {
@@ -52,6 +54,23 @@ func (in Input) definition(e config.Entry) (network config.Network, err error) {
 		return network, err
 	}
 	return network, network.ValidateChild()
+}
+
+// strayAddresses warns of static addresses that host-local will refuse. It is
+// no error, as a runtime can hand the plugin further ranges.
+func (w wish) strayAddresses() (warnings []string) {
+	if len(w.IPs) == 0 || !slices.ContainsFunc(w.network.Plugins, func(p config.Plugin) bool { return p.IPAM == "host-local" }) {
+		return nil
+	}
+	subnets := w.network.Subnets()
+	for _, ip := range w.IPs {
+		bare, _, _ := strings.Cut(ip, "/")
+		address, _ := netip.ParseAddr(bare)
+		if len(subnets) > 0 && !slices.ContainsFunc(subnets, func(subnet netip.Prefix) bool { return subnet.Contains(address.Unmap()) }) {
+			warnings = append(warnings, fmt.Sprintf("network %q: the address %s is outside %v, so host-local will refuse it", w.Name, ip, subnets))
+		}
+	}
+	return warnings
 }
 
 // refuseRepeats catches a network attached twice whose plugins name what they

@@ -96,6 +96,9 @@ func TestRefusalsSayWhatWouldHaveToChange(t *testing.T) {
 	const first = `[{"name": "vlan1", "primary": true}]`
 	for _, test := range []struct{ keys, selection, want string }{
 		{`"networks": ["base"]`, "base", `add {"name": "base"} to "selectable"`},
+		{`"selectable": ["storage"]`, "storge", `not selectable (did you mean "storage"?); the operator`},
+		{`"selectable": [{"name": "storage", "namespaces": ["prod"]}]`, "storge", `did you mean "storage"?`},
+		{`"selectable": [{"name": "storage", "namespaces": ["dev"]}, "storg?x"]`, "storge", `not selectable; the operator`},
 		{`"selectable": ["a"]`, "", "no network to attach"},
 		{rules, "dev;NOMAD_NAMESPACE=dev", `not selectable from namespace "prod"`},
 		{rules, "dev;NOMAD_NAMESPACE=prod;NOMAD_NAMESPACE=dev", "twice"},

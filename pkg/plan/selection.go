@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/cnimux/cnimux/internal/text"
 	"github.com/cnimux/cnimux/pkg/config"
@@ -78,12 +79,28 @@ func (in Input) authorize(e config.Entry) (wish, error) {
 	}
 	switch {
 	case !named:
-		return w, fmt.Errorf(`network %q is not selectable; the operator would have to add {"name": %[1]q} to "selectable"`, e.Name)
+		return w, fmt.Errorf(`network %q is not selectable%s; the operator would have to add {"name": %[1]q} to "selectable"`, e.Name, in.suggest(e.Name))
 	case !admitted:
 		return w, fmt.Errorf(`network %q is not selectable from namespace %q; the operator would have to add it to "namespaces" in "selectable"`,
 			e.Name, in.Workload.Namespace)
 	}
 	return w, w.authorizeKeys()
+}
+
+// suggest names a network that the job may have meant. It gives away none that
+// is closed to the job's namespace.
+func (in Input) suggest(name string) string {
+	var open []string
+	for _, rule := range in.Config.Selectable {
+		admitted := rule.Namespaces == nil || in.Workload != nil && text.Matches(in.Workload.Namespace, rule.Namespaces...)
+		if admitted && !strings.ContainsAny(rule.Name, `*?[\`) {
+			open = append(open, rule.Name)
+		}
+	}
+	if nearest, near := text.Nearest(name, open); near {
+		return fmt.Sprintf(" (did you mean %q?)", nearest)
+	}
+	return ""
 }
 
 func (w wish) authorizeKeys() error {
