@@ -1,4 +1,5 @@
 # Instance 0 always gets 10.30.0.200, instance 1 10.30.0.201, and so on up to 9.
+# Every job on the network must pick its address, or one may be given these.
 job "stable-address" {
   group "app" {
     count = 2
