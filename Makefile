@@ -41,7 +41,7 @@ fuzz: ## fuzz each parser at random for FUZZTIME; make test has a seeded run
 	done
 
 bench: ## time cnimux against calling its children directly; PEER=path adds another meta-plugin
-	CNIMUX_PEER=$(PEER) $(GOTEST) -timeout 60m -tags bench -parallel 1 -run '$(ONLY)' -v ./e2e/bench
+	CNIMUX_PEER=$(PEER) $(GOTEST) -timeout 60m -tags bench -parallel 1 -run '(?i)$(ONLY)' -v ./e2e/bench
 
 lint: ## go vet and golangci-lint
 	go vet -tags $(TAGS) ./...

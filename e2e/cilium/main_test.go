@@ -36,6 +36,7 @@ func TestOneNode(t *testing.T) {
 		s.step("off leaves the labels alone", s.labelsOff)
 		s.step("two Cilium networks are refused", s.twoCiliumNetworks)
 		s.step("a single-plugin conf works unchanged", s.singlePluginConf)
+		s.step("another cluster's name is refused", s.anotherCluster)
 		for _, layout := range layouts {
 			s.step("beside the bridge as "+layout.network, func() { s.besideBridge(layout) })
 		}

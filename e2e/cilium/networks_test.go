@@ -35,3 +35,16 @@ func (s *site) singlePluginConf() {
 	})
 	s.call(s.run(job{name: "db"}).Address(), caller{job{name: "web"}, true}, caller{job{name: "other"}, false})
 }
+
+func (s *site) anotherCluster() {
+	const keys = `"networks": ["nomad-bridge", "cilium"], "cilium": {"cluster": "prod"}`
+	const fix = `set cilium.cluster to "default"`
+	a := s.direct("astray", keys)
+	s.assertRefused(a, fix)
+	a.Stop()
+
+	s.h.Contains(s.h.Sh("cnimuxctl validate %s/policy.conflist", rig.ConfDir), "0 errors, 0 warnings")
+	path := s.h.Write(rig.ConfDir+"/astray.conflist", `{"cniVersion": "1.0.0", "name": "astray", "plugins": [{"type": "cnimux", `+keys+`}]}`)
+	s.h.Contains(s.h.Sh("cnimuxctl doctor | tr -s ' '; rm %s", path),
+		"FAIL Cilium for astray", fix, "ok Cilium for policy cluster default", "ok plugin cilium-cni version unknown")
+}

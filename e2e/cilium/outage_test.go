@@ -7,6 +7,7 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/cnimux/cnimux/e2e/rig"
 )
@@ -30,6 +31,7 @@ func TestOutagesFailClosed(t *testing.T) {
 		s.agentDropsALabel()
 		s.agentLimitsTheRate()
 		s.tidy(before)
+		s.doctorSeesEtcdGo()
 	})
 }
 
@@ -84,6 +86,16 @@ func (s *site) agentDropsALabel() {
 	s.assertRefused(a, "lacks nomad:meta.team=data", "--labels")
 	s.near.assertClean()
 	a.Stop()
+}
+
+// doctorSeesEtcdGo has an agent that still answers, and takes a minute or more to notice.
+func (s *site) doctorSeesEtcdGo() {
+	s.h.Contains(s.h.Sh("cnimuxctl doctor | tr -s ' '"), "ok Cilium "+agentSocket)
+	s.etcd.Stop(syscall.SIGKILL)
+	s.h.Eventually("doctor to blame etcd", 5*time.Minute, func() error {
+		_, err := s.h.Try("sleep 3; cnimuxctl doctor | grep 'FAIL .*Kvstore service is not ready'")
+		return err
+	})
 }
 
 func (s *site) agentLimitsTheRate() {

@@ -57,10 +57,10 @@ func (s Site) Doctor(ctx context.Context) []Check {
 	return d.checks
 }
 
-// check runs a check, unless one of that name has been run.
-func (d *doctor) check(name string, run func(context.Context) (string, error)) {
-	if slices.ContainsFunc(d.checks, func(c Check) bool { return c.Name == name }) {
-		return
+// check runs a check, unless one of that name has been run, and reports whether it passed.
+func (d *doctor) check(name string, run func(context.Context) (string, error)) bool {
+	if i := slices.IndexFunc(d.checks, func(c Check) bool { return c.Name == name }); i >= 0 {
+		return d.checks[i].OK
 	}
 	ctx, cancel := context.WithTimeout(d.ctx, patience)
 	defer cancel()
@@ -69,6 +69,7 @@ func (d *doctor) check(name string, run func(context.Context) (string, error)) {
 		detail = err.Error()
 	}
 	d.checks = append(d.checks, Check{name, err == nil, detail})
+	return err == nil
 }
 
 func withFix(err error, fix string) error {
@@ -101,13 +102,21 @@ func (d *doctor) use(s Site, u Use) {
 			d.plugin(plugin, m.subnets)
 			if plugin.Type == plan.CiliumPlugin {
 				needsNomad = needsNomad || u.Config.Cilium.Labels != config.LabelsOff
-				agent := cilium.Find(u.Config.Cilium)
-				d.check("Cilium "+string(agent), func(ctx context.Context) (string, error) { return "the agent answers", agent.Await(ctx) })
+				d.cilium(u)
 			}
 		}
 	}
 	if needsNomad {
 		d.check("Nomad for "+u.Outer.Name, func(ctx context.Context) (string, error) { return askNomad(ctx, u.Config.Nomad) })
+	}
+}
+
+func (d *doctor) cilium(u Use) {
+	agent, labels := cilium.Find(u.Config.Cilium), cilium.Labels(u.Config.Cilium, &plan.Workload{})
+	if d.check("Cilium "+string(agent), agent.Health) && labels != nil {
+		d.check("Cilium for "+u.Outer.Name, func(ctx context.Context) (string, error) {
+			return "cluster " + u.Config.Cilium.Cluster, agent.Await(ctx, labels...)
+		})
 	}
 }
 
@@ -183,7 +192,8 @@ func (d *doctor) binary(name string) {
 		cmd.Env, cmd.WaitDelay = []string{}, time.Second
 		banner, _ := cmd.CombinedOutput() // a plugin need not have one
 		first, _, _ := strings.Cut(string(banner), "\n")
-		version := cmp.Or(regexp.MustCompile(`v?\d+\.\d+\.\d+\S*`).FindString(first), "version unknown")
+		// The word boundary passes over the compiler's version, as in "go1.26.8".
+		version := cmp.Or(regexp.MustCompile(`\bv?\d+\.\d+\.\d+\S*`).FindString(first), "version unknown")
 		return fmt.Sprintf("%s, CNI %s to %s", version, slices.Min(spoken), slices.Max(spoken)), nil
 	})
 }

@@ -77,11 +77,16 @@ func mapsPorts(network config.Network) bool {
 }
 
 func (r *Report) warnOfPorts(u Use, members []member) {
+	declared := u.Config.Capabilities["portMappings"]
+	mapped := slices.ContainsFunc(members, func(m member) bool { return m.err != nil || mapsPorts(m.network) })
 	switch {
 	case mapsPorts(u.Outer):
-	case !u.Config.Capabilities["portMappings"]:
+	case !declared && !mapped:
+		r.add(Note, u.File, u.place(), errors.New(
+			`portMappings is not declared, here or by a network; if jobs map ports, add "capabilities": {"portMappings": true} and nomad-bridge`))
+	case !declared:
 		r.add(Warning, u.File, u.place(), errors.New(`portMappings is not declared, so jobs' ports are not mapped; add "capabilities": {"portMappings": true}`))
-	case !slices.ContainsFunc(members, func(m member) bool { return m.err != nil || mapsPorts(m.network) }):
+	case !mapped:
 		r.add(Warning, u.File, u.place("capabilities"), errors.New(
 			"no network declares portMappings, so jobs' ports are not mapped; add nomad-bridge, or portmap with that capability to a network"))
 	}

@@ -100,13 +100,49 @@ func (a Agent) unavailable(why string) error {
 		"the Cilium agent at %s is down or slow (%s); check the agent and its etcd, or correct cilium.socket", a, why), "")
 }
 
-// Await returns once the agent answers.
-func (a Agent) Await(ctx context.Context) error {
-	r, err := a.call(ctx, http.MethodGet, "/v1/config", nil, nil)
-	if err == nil && r.status != http.StatusOK {
+// get reads what it can of a reply into value: versions differ in what they report.
+func (a Agent) get(ctx context.Context, uri string, value any) error {
+	r, err := a.call(ctx, http.MethodGet, uri, nil, nil)
+	if err != nil {
+		return err
+	}
+	if r.status != http.StatusOK {
 		return a.unavailable(r.String())
 	}
-	return err
+	_ = json.Unmarshal(r.body, value)
+	return nil
+}
+
+// Await returns once the agent answers. It refuses labels that name another
+// cluster than the agent's, which no rule would match, not even one that denies.
+func (a Agent) Await(ctx context.Context, labels ...string) error {
+	var settings struct {
+		Status struct{ DaemonConfigurationMap struct{ ClusterName string } }
+	}
+	if err := a.get(ctx, "/v1/config", &settings); err != nil {
+		return err
+	}
+	cluster := settings.Status.DaemonConfigurationMap.ClusterName
+	if cluster != "" && len(labels) > 0 && !slices.Contains(labels, label(clusterKey, cluster)) {
+		return types.NewError(types.ErrInvalidNetworkConfig, fmt.Sprintf(
+			"the Cilium agent at %s is in another cluster, so no policy would match the job's traffic; set cilium.cluster to %q", a, cluster), "")
+	}
+	return nil
+}
+
+// Health returns the agent's own verdict on itself, as an error if that is a failure.
+func (a Agent) Health(ctx context.Context) (string, error) {
+	var health struct{ Cilium struct{ State, Msg string } }
+	if err := a.get(ctx, "/v1/healthz", &health); err != nil {
+		return "", err
+	}
+	switch why := text.Line(health.Cilium.Msg, 300); health.Cilium.State {
+	case "Failure":
+		return "", fmt.Errorf("the agent reports a failure (%s); check its etcd and its log", why)
+	case "Warning":
+		return "the agent answers, with a warning: " + why, nil
+	}
+	return "the agent answers", nil
 }
 
 // Verify reads an endpoint back, and fails unless its identity has every label.

@@ -19,6 +19,8 @@ const (
 	maxKey = maxText - len("nomad.meta.")
 	// hashDigits makes a collision too costly for a job that seeks one.
 	hashDigits = 24
+
+	clusterKey = "k8s:io.cilium.k8s.policy.cluster"
 )
 
 // Labels returns the labels that make up a workload's identity, as "source:key=value".
@@ -36,7 +38,7 @@ func Labels(cfg config.Cilium, w *plan.Workload) []string {
 		label(group, w.Group),
 		// Cilium adds these two to every fromEndpoints selector.
 		label("k8s:io.kubernetes.pod.namespace", w.Namespace),
-		label("k8s:io.cilium.k8s.policy.cluster", cfg.Cluster),
+		label(clusterKey, cfg.Cluster),
 	}
 	for _, key := range slices.Sorted(maps.Keys(w.Meta)) {
 		labels = append(labels, label("nomad:"+meta+metaKey(meta, key), w.Meta[key]))

@@ -13,7 +13,7 @@ import (
 // and fails unless the agent confirms that.
 func (s *session) throughRelay(ctx context.Context, a plan.Attachment, run func(context.Context, ...string) error) error {
 	agent, labels := cilium.Agent(s.rec.Cilium.Socket), s.rec.Cilium.Labels
-	if err := agent.Await(ctx); err != nil {
+	if err := agent.Await(ctx, labels...); err != nil {
 		return err
 	}
 	lock, err := s.store.LockShared(ctx, s.sharedLock(a))
