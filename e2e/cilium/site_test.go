@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"testing"
 
 	"github.com/cnimux/cnimux/e2e/cluster"
 	"github.com/cnimux/cnimux/e2e/rig"
@@ -75,10 +74,7 @@ func (s *site) addNode() {
 
 // step runs body as a subtest, which must leave nothing once its jobs stop.
 func (s *site) step(name string, body func()) {
-	parent := s.h.T
-	defer func() { s.h.T = parent }()
-	parent.Run(name, func(t *testing.T) {
-		s.h.T = t // the cluster and the nodes report through this host
+	s.h.Step(name, func() {
 		defer s.tidy(s.h.SnapshotNetwork())
 		body()
 	})

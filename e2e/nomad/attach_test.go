@@ -18,7 +18,7 @@ func TestAJobGetsTwoNetworks(t *testing.T) {
 		s.storage.Serve(9000)
 		before := h.SnapshotNetwork()
 
-		s.step("Nomad fingerprints the plugin", func() {
+		s.h.Step("Nomad fingerprints the plugin", func() {
 			nodes, _, err := s.API.Nodes().List(nil)
 			h.Must(err)
 			node, _, err := s.API.Nodes().Info(nodes[0].ID, nil)
@@ -26,7 +26,7 @@ func TestAJobGetsTwoNetworks(t *testing.T) {
 			h.Equal("version", node.Attributes["plugins.cni.version.cnimux"], "v"+version.Version)
 		})
 
-		s.step("the README's job runs, and leaves nothing", func() {
+		s.h.Step("the README's job runs, and leaves nothing", func() {
 			alloc := s.Run(h.Example("jobs/two-networks.nomad.hcl"))
 			s.hasLinks(alloc, "eth0="+onBridge, "eth1="+onStorage)
 			s.advertises(alloc, "eth0")
@@ -39,7 +39,7 @@ func TestAJobGetsTwoNetworks(t *testing.T) {
 			before.Restored()
 		})
 
-		s.step("a child sees the job's identity and listed meta", func() {
+		s.h.Step("a child sees the job's identity and listed meta", func() {
 			spec := serving("billing", network("cni/identified"), meta("team", "a=b;c", "secret", "hidden"))
 			alloc := s.Run(inJob(spec, meta("team", "overridden", "tier", "gold")))
 			h.Equal("CNI_ARGS", argsSeen(h, "watched"), []string{

@@ -64,7 +64,7 @@ func TestATransparentProxyIsSetUpOrRefused(t *testing.T) {
 				fmt.Sprintf("sidecar_service {\nproxy {\ntransparent_proxy { exclude_outbound_cidrs = [%q] }\n}\n}", onStorage+"0/24"), 1)
 		}
 
-		s.step("consul-cni gets Nomad's settings byte for byte", func() {
+		s.h.Step("consul-cni gets Nomad's settings byte for byte", func() {
 			// The sidecar never starts: this Consul predates transparent proxies.
 			s.Submit(serving("bridged", network("cni/bridged"), mesh("bridged")))
 			h.Eventually("consul-cni to be called", cluster.Patience, func() error {
@@ -79,7 +79,7 @@ func TestATransparentProxyIsSetUpOrRefused(t *testing.T) {
 				h.Errorf("Nomad sent %q\nconsul-cni got %q", sent, argsSeen(h, "nomad"))
 			}
 		})
-		s.step("no network would redirect", func() {
+		s.h.Step("no network would redirect", func() {
 			s.refuses(serving("unbridged", network("cni/unbridged"), mesh("unbridged")), "transparent proxy", "consul-cni")
 		})
 	})

@@ -28,7 +28,7 @@ func TestCataloguesHoldThePrimaryAddress(t *testing.T) {
 		h.Sh("iptables -P FORWARD DROP")
 
 		for _, provider := range []string{"consul", "nomad"} {
-			s.step(provider+": a network that the job made primary", func() {
+			s.h.Step(provider+": a network that the job made primary", func() {
 				alloc := s.Run(h.Example("jobs/service.nomad.hcl"), "-var provider="+provider)
 				defer alloc.Job.Stop()
 				s.hasLinks(alloc, "eth0="+onLAN, "eth1="+onBridge)
@@ -36,7 +36,7 @@ func TestCataloguesHoldThePrimaryAddress(t *testing.T) {
 				h.Equal("client of the mapped port", s.client.Outside.Reach(alloc.Port("app")), cluster.OutsideAddress)
 			})
 			for name, primary := range map[string]string{"a name that sorts last": "lan", "an old overlay plugin": "lan-overlay"} {
-				s.step(provider+": "+name, func() {
+				s.h.Step(provider+": "+name, func() {
 					selection := fmt.Sprintf(`[{"name": "storage", "interface": "data0"}, {"name": %q, "interface": "wan0", "primary": true}]`, primary)
 					alloc := s.serve(provider+"-"+primary, network("cni/secured"), meta("cnimux.networks", selection), service(provider, primary))
 					defer alloc.Job.Stop()

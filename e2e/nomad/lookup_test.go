@@ -49,13 +49,13 @@ func TestLookUpOnASecuredCluster(t *testing.T) {
 		alloc := s.Run(serving("known", meta("cnimux.networks", "storage")))
 		l := lookup{s, h.Allocation(alloc.ID, "")}
 		before := h.SnapshotNetwork()
-		s.step("the example policy is enough", func() { l.works(l.with(complete, "60s")) })
-		s.step("Nomad's environment variables", l.readsTheEnvironment)
-		s.step("a rotated token", l.followsRotation)
+		s.h.Step("the example policy is enough", func() { l.works(l.with(complete, "60s")) })
+		s.h.Step("Nomad's environment variables", l.readsTheEnvironment)
+		s.h.Step("a rotated token", l.followsRotation)
 		l.namesEachFailure()
-		s.step("no leader", l.namesAMissingLeader)
-		s.step("a short outage", l.ridesOutAnOutage)
-		s.step("nothing is left", before.Restored)
+		s.h.Step("no leader", l.namesAMissingLeader)
+		s.h.Step("a short outage", l.ridesOutAnOutage)
+		s.h.Step("nothing is left", before.Restored)
 	})
 }
 
@@ -95,7 +95,7 @@ func (l lookup) namesEachFailure() {
 		{"plain HTTP", token, l.ID, "it expects TLS"},
 		{"an unknown allocation", complete, unknownID, "Nomad has no such allocation"},
 	} {
-		l.step(c.name, func() {
+		l.h.Step(c.name, func() {
 			call := l.with(c.keys, "60s")
 			call.ID = c.id
 			reply := call.Fails("ADD", c.wanted)

@@ -38,15 +38,15 @@ func TestARefusalShowsInAllocStatus(t *testing.T) {
 			{"the operator's primary", "pinned", `[{"name": "lan", "primary": true}]`, `the operator made "nomad-bridge" primary`},
 			{"a network with no file", "secured", "lan9", `network "lan9" on eth1: no file`},
 		} {
-			s.step(c.name, func() {
+			s.h.Step(c.name, func() {
 				id := strings.NewReplacer(" ", "-", "'", "").Replace(c.name)
 				s.refuses(serving(id, network("cni/"+c.mode, cniArgs("CNIMUX_NETWORKS", c.selection))), c.wanted)
 			})
 		}
-		s.step("an address in a further block", func() {
+		s.h.Step("an address in a further block", func() {
 			s.refuses(serving("block", network("cni/secured"), network("cni/storage", cniArgs("IP", "10.20.0.9"))), `add "ips" to "allow"`)
 		})
-		s.step("nothing is left", before.Restored)
+		s.h.Step("nothing is left", before.Restored)
 	})
 }
 
@@ -68,14 +68,14 @@ func TestForgedArgumentsGetNothing(t *testing.T) {
 		before := h.SnapshotNetwork()
 		seen := func(network string) string { return strings.Join(argsSeen(h, network), ";") }
 
-		s.step("a second namespace, through meta", func() {
+		s.h.Step("a second namespace, through meta", func() {
 			s.refuses(serving("smuggler", meta("note", "x;NOMAD_NAMESPACE=prod"),
 				network("cni/guarded", cniArgs("CNIMUX_NETWORKS", "payments", "NOTE", "${NOMAD_META_note}"))),
 				`CNI_ARGS gives "NOMAD_NAMESPACE" twice`)
 			h.Contains(seen("guarded"), "NOMAD_NAMESPACE=prod", "NOMAD_NAMESPACE=default")
 			h.Equal("what the child saw", seen("watched"), "")
 		})
-		s.step("another job's id, through a semicolon in its own", func() {
+		s.h.Step("another job's id, through a semicolon in its own", func() {
 			spec := serving("impostor", network("cni/guarded",
 				cniArgs("NOMAD_JOB_ID", "billing", "NOMAD_META_team", "billing", "K8S_POD_NAME", "billing")))
 			alloc := s.Run(inJob(spec, `id = "im;postor"`))
@@ -84,6 +84,6 @@ func TestForgedArgumentsGetNothing(t *testing.T) {
 			h.Contains(seen("watched"), "NOMAD_JOB_ID=im%3Bpostor")
 			h.Lacks(seen("watched"), "billing")
 		})
-		s.step("nothing is left", before.Restored)
+		s.h.Step("nothing is left", before.Restored)
 	})
 }

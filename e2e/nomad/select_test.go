@@ -15,13 +15,13 @@ func TestJobsSelectThroughTheAPI(t *testing.T) {
 		s := startSite(h, cluster.Options{Version: version, Secure: true})
 		s.lan.Serve(9000)
 		before := h.SnapshotNetwork()
-		s.step("by group meta, with an address, a MAC, a name and primary", s.selectsByMeta)
-		s.step("by job meta, unless the group has its own", s.selectsByJobMeta)
-		s.step("by further network blocks", s.selectsByBlocks)
-		s.step("a stable address for each instance", s.keepsAddressesByMeta)
-		s.step("a network for one namespace", s.selectsFromProd)
-		s.step("nothing is left", before.Restored)
-		s.step("a network file added while the client runs", s.selectsANewFile)
+		s.h.Step("by group meta, with an address, a MAC, a name and primary", s.selectsByMeta)
+		s.h.Step("by job meta, unless the group has its own", s.selectsByJobMeta)
+		s.h.Step("by further network blocks", s.selectsByBlocks)
+		s.h.Step("a stable address for each instance", s.keepsAddressesByMeta)
+		s.h.Step("a network for one namespace", s.selectsFromProd)
+		s.h.Step("nothing is left", before.Restored)
+		s.h.Step("a network file added while the client runs", s.selectsANewFile)
 	})
 }
 
@@ -94,18 +94,18 @@ func TestJobsSelectByCNIArgs(t *testing.T) {
 		s := startSite(h, cluster.Options{Secure: true})
 		before := h.SnapshotNetwork()
 
-		s.step("by name, with an interface", func() {
+		s.h.Step("by name, with an interface", func() {
 			alloc := s.Run(h.Example("jobs/select-by-args.nomad.hcl"))
 			defer alloc.Job.Stop()
 			s.hasLinks(alloc, "data0="+onStorage, "eth0="+onBridge, "eth1="+onLAN)
 			s.advertises(alloc, "eth0")
 		})
-		s.step("with no access to the API", func() {
+		s.h.Step("with no access to the API", func() {
 			alloc := s.serve("offline", network("cni/offline", cniArgs("CNIMUX_NETWORKS", "lan")))
 			defer alloc.Job.Stop()
 			s.hasLinks(alloc, "eth0="+onStorage, "eth1="+onLAN)
 		})
-		s.step("arguments win over meta, and meta over blocks", func() {
+		s.h.Step("arguments win over meta, and meta over blocks", func() {
 			others := []string{network("cni/storage"), meta("cnimux.networks", "lan@meta0")}
 			args := s.Run(serving("args", network("cni/secured", cniArgs("CNIMUX_NETWORKS", "lan@args0")), others[0], others[1]))
 			noArgs := s.Run(serving("no-args", network("cni/secured"), others[0], others[1]))
@@ -113,10 +113,10 @@ func TestJobsSelectByCNIArgs(t *testing.T) {
 			s.hasLinks(args, "args0="+onLAN, "eth0="+onBridge)
 			s.hasLinks(noArgs, "eth0="+onBridge, "meta0="+onLAN)
 		})
-		s.step("a stable address for each instance", func() {
+		s.h.Step("a stable address for each instance", func() {
 			s.keepsAddresses(h.Example("jobs/stable-address.nomad.hcl"))
 		})
-		s.step("nothing is left", before.Restored)
+		s.h.Step("nothing is left", before.Restored)
 	})
 }
 
@@ -129,21 +129,21 @@ func TestAFurtherBlockSpeaksForItsNetworkAlone(t *testing.T) {
 		s := startSite(h, cluster.Options{})
 
 		// Nomad merges every block's arguments into the one CNI_ARGS.
-		s.step("its arguments", func() {
+		s.h.Step("its arguments", func() {
 			alloc := s.Run(serving("arguments", network("cni/blocks"),
 				network("cni/extra", cniArgs("IP", "10.51.0.7${NOMAD_ALLOC_INDEX}", "COLOUR", "red"))))
 			s.hasLinks(alloc, "eth0=10.50.0.", "eth1=10.51.0.70")
 			h.Contains(strings.Join(argsSeen(h, "extra"), ";"), "COLOUR=red")
 			h.Lacks(strings.Join(argsSeen(h, "base"), ";"), "COLOUR", "IP=")
 		})
-		s.step("the first block's arguments", func() {
+		s.h.Step("the first block's arguments", func() {
 			alloc := s.Run(serving("first", network("cni/blocks", cniArgs("IP", "10.50.0.60", "SHAPE", "round")),
 				network("cni/extra")))
 			s.hasLinks(alloc, "eth0=10.50.0.60", "eth1=10.51.0.")
 			h.Contains(strings.Join(argsSeen(h, "base"), ";"), "SHAPE=round")
 			h.Contains(strings.Join(argsSeen(h, "extra"), ";"), "SHAPE=round")
 		})
-		s.step("mode bridge", func() {
+		s.h.Step("mode bridge", func() {
 			alloc := s.serve("bridged", network("cni/blocks", mappedPort), network("bridge"))
 			s.hasLinks(alloc, "eth0=10.50.0.", "eth1="+onBridge)
 			h.Equal("client of the mapped port", s.client.Outside.Reach(alloc.Port("app")), cluster.OutsideAddress)

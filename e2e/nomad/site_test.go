@@ -62,17 +62,6 @@ func startSite(h *rig.Host, options cluster.Options) *site {
 	return s
 }
 
-// step runs body as a subtest, so that many behaviours can share one cluster.
-// What body starts with Host.Start ends with the step.
-func (s *site) step(name string, body func()) {
-	outer := s.h.T
-	defer func() { s.h.T = outer }()
-	outer.Run(name, func(t *testing.T) {
-		s.h.T = t
-		body()
-	})
-}
-
 // hasLinks checks all of an allocation's links, given in order of name as
 // "name=how its address begins".
 func (s *site) hasLinks(alloc *cluster.Alloc, wanted ...string) {

@@ -85,6 +85,17 @@ func (h *Host) Install(dir string) {
 	}
 }
 
+// Step runs body as a subtest, so that many behaviours can share one host.
+// What body starts with Start ends with the step.
+func (h *Host) Step(name string, body func()) {
+	outer := h.T
+	defer func() { h.T = outer }()
+	outer.Run(name, func(t *testing.T) {
+		h.T = t
+		body()
+	})
+}
+
 // Must ends the test on an error.
 func (h *Host) Must(err error) {
 	h.Helper()

@@ -12,6 +12,7 @@ import (
 
 	"github.com/cnimux/cnimux/internal/delegate"
 	"github.com/cnimux/cnimux/internal/sandbox"
+	"github.com/cnimux/cnimux/internal/text"
 	"github.com/cnimux/cnimux/pkg/config"
 	"github.com/cnimux/cnimux/pkg/plan"
 	"github.com/cnimux/cnimux/pkg/result"
@@ -163,8 +164,7 @@ func verifyAddressing(a plan.Attachment, link *sandbox.Link, r *types100.Result)
 		}
 	}
 	for _, ip := range a.IPs {
-		bare, _, _ := strings.Cut(ip, "/")
-		if address, _ := netip.ParseAddr(bare); !link.Holds(address.Unmap()) {
+		if !link.Holds(text.Address(ip)) {
 			return fmt.Errorf(`its plugins ignored the address %s and gave %v; use an IPAM that takes "ips", such as host-local or static`, ip, link.Addresses)
 		}
 	}

@@ -3,6 +3,7 @@
 package text
 
 import (
+	"net/netip"
 	"path"
 	"slices"
 	"strconv"
@@ -72,4 +73,12 @@ func Matches(s string, globs ...string) bool {
 		ok, _ := path.Match(flat(glob), flat(s)) // a bad glob matches nothing
 		return ok
 	})
+}
+
+// Address reads an entry's address, written with or without a prefix length.
+// It returns the zero address for anything else.
+func Address(s string) netip.Addr {
+	bare, _, _ := strings.Cut(s, "/")
+	address, _ := netip.ParseAddr(bare)
+	return address.Unmap()
 }

@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 
+	"github.com/cnimux/cnimux/internal/text"
 	"github.com/cnimux/cnimux/pkg/config"
 )
 
@@ -64,9 +64,8 @@ func (w wish) strayAddresses() (warnings []string) {
 	}
 	subnets := w.network.Subnets()
 	for _, ip := range w.IPs {
-		bare, _, _ := strings.Cut(ip, "/")
-		address, _ := netip.ParseAddr(bare)
-		if len(subnets) > 0 && !slices.ContainsFunc(subnets, func(subnet netip.Prefix) bool { return subnet.Contains(address.Unmap()) }) {
+		address := text.Address(ip)
+		if len(subnets) > 0 && !slices.ContainsFunc(subnets, func(subnet netip.Prefix) bool { return subnet.Contains(address) }) {
 			warnings = append(warnings, fmt.Sprintf("network %q: the address %s is outside %v, so host-local will refuse it", w.Name, ip, subnets))
 		}
 	}

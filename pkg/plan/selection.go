@@ -73,7 +73,7 @@ func (in Input) authorize(e config.Entry) (wish, error) {
 		if rule.Namespaces != nil && in.Workload == nil {
 			return w, ErrNeedWorkload
 		}
-		if rule.Namespaces == nil || text.Matches(in.Workload.Namespace, rule.Namespaces...) {
+		if in.admits(rule) {
 			admitted, w.allowed = true, append(w.allowed, rule.Allow...)
 		}
 	}
@@ -87,13 +87,17 @@ func (in Input) authorize(e config.Entry) (wish, error) {
 	return w, w.authorizeKeys()
 }
 
+// admits reports whether a rule is known to be open to the job's namespace.
+func (in Input) admits(rule config.Selectable) bool {
+	return rule.Namespaces == nil || in.Workload != nil && text.Matches(in.Workload.Namespace, rule.Namespaces...)
+}
+
 // suggest names a network that the job may have meant. It gives away none that
 // is closed to the job's namespace.
 func (in Input) suggest(name string) string {
 	var open []string
 	for _, rule := range in.Config.Selectable {
-		admitted := rule.Namespaces == nil || in.Workload != nil && text.Matches(in.Workload.Namespace, rule.Namespaces...)
-		if admitted && !strings.ContainsAny(rule.Name, `*?[\`) {
+		if in.admits(rule) && !strings.ContainsAny(rule.Name, `*?[\`) {
 			open = append(open, rule.Name)
 		}
 	}
