@@ -120,6 +120,7 @@ func TestHelpVersionAndCompletion(t *testing.T) {
 			h.Contains(h.Sh("cnimuxctl %s --help", command), "Examples:", "--json", "--state-dir")
 		}
 		h.Contains(h.Sh("%s/cnimux", rig.BinDir), " v"+ctlJSON[struct{ Version string }](h, "version").Version+"\n")
+		h.Equal("completion in JSON", ctlJSON[struct{ Script string }](h, "completion bash").Script, h.Sh("cnimuxctl completion bash")+"\n")
 		for line, want := range map[string]string{"cnimuxctl ins": "inspect", "cnimuxctl gc --d": "--dry-run", "cnimuxctl plan mu": "multi"} {
 			script := fmt.Sprintf(`source <(cnimuxctl completion bash); COMP_WORDS=(%s); COMP_CWORD=%d; _cnimuxctl; echo "${COMPREPLY[@]}"`, line, strings.Count(line, " "))
 			h.Equal(line, h.Sh("bash -c %s", rig.Quote(script)), want)

@@ -60,12 +60,12 @@ func TestAChattyChildStillSucceeds(t *testing.T) {
 }
 
 func TestABrokenPipeStopsNothing(t *testing.T) {
-	rig.Run(t, func(h *rig.Host) {
+	inBothModes(t, func(h *rig.Host, config configure) {
 		// The child does not read its config, and nobody reads cnimux's log.
 		h.Sh("chmod +x %s", h.Write(rig.BinDir+"/deaf", "#!/bin/sh\necho {}\n"))
 		h.Network("deaf", `{"type": "deaf", "padding": "`+strings.Repeat("x", 1<<20)+`"}`)
 		bridges(h, 1)
-		a := h.Allocation("alloc", rig.Config(`"networks": ["deaf", "n1"], "logLevel": "debug"`))
+		a := h.Allocation("alloc", config(`"networks": ["deaf", "n1"], "logLevel": "debug"`))
 		read, write, err := os.Pipe()
 		h.Must(err)
 		h.Must(read.Close())
@@ -88,13 +88,13 @@ func TestADaemonThatAChildStartsIsLeftRunning(t *testing.T) {
 }
 
 func TestAChildBeingOverwrittenIsWaitedFor(t *testing.T) {
-	rig.Run(t, func(h *rig.Host) {
+	inBothModes(t, func(h *rig.Host, config configure) {
 		h.Network("first", spy)
 		h.Network("n1", `{"type": "upgraded"}`)
 		binary := h.Read(rig.BinDir + "/fault")
 		file, err := os.OpenFile(rig.BinDir+"/upgraded", os.O_WRONLY|os.O_CREATE, 0o755)
 		h.Must(err)
-		a := h.Allocation("alloc", rig.Config(`"networks": ["first", "n1"]`))
+		a := h.Allocation("alloc", config(`"networks": ["first", "n1"]`))
 		reply := make(chan rig.Reply)
 		go func() { reply <- a.Call("ADD") }()
 		awaitCalls(h, "ADD", 1)
@@ -178,10 +178,10 @@ func TestAFailedDelDoesNotStopTheRest(t *testing.T) {
 }
 
 func TestAFailedRollbackIsFinishedByDel(t *testing.T) {
-	rig.Run(t, func(h *rig.Host) {
+	inBothModes(t, func(h *rig.Host, config configure) {
 		h.Network("n1", bridge(1, masq, pool(1)), fault(h, "DEL", refusal(100, "stuck")))
 		h.Network("n2", fault(h, "ADD", refusal(101, "first error"), "DEL", refusal(101, "the same again")))
-		a := h.Allocation("alloc", rig.Config(`"networks": ["n1", "n2"]`))
+		a := h.Allocation("alloc", config(`"networks": ["n1", "n2"]`))
 		before := h.Snapshot()
 		log := a.Fails("ADD", "first error").Log
 		h.Contains(log, "rollback is incomplete", "stuck")

@@ -67,8 +67,8 @@ func TestDelCopesWithADamagedRecord(t *testing.T) {
 }
 
 func TestAddOverADamagedRecordStartsAfresh(t *testing.T) {
-	rig.Run(t, func(h *rig.Host) {
-		a := h.Allocation("alloc", rig.Config("%s", guarded(h)))
+	inBothModes(t, func(h *rig.Host, config configure) {
+		a := h.Allocation("alloc", config("%s", guarded(h)))
 		before := h.Snapshot()
 		a.Add()
 		h.Must(os.Truncate(recordOf(a), 100))
@@ -196,8 +196,8 @@ func TestAddRefusesToStrandARunningTask(t *testing.T) {
 		"with a newer one": `sed -i 's/"format":1/"format":2/' $record`,
 	} {
 		t.Run(name, func(t *testing.T) {
-			rig.Run(t, func(h *rig.Host) {
-				a := h.Allocation("alloc", rig.Config("%s", guarded(h)))
+			inBothModes(t, func(h *rig.Host, config configure) {
+				a := h.Allocation("alloc", config("%s", guarded(h)))
 				before := h.Snapshot()
 				a.Add()
 				task := a.Serve(80)

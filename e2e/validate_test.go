@@ -37,6 +37,8 @@ func TestValidateAcceptsTheExampleWhereverItIs(t *testing.T) {
 			h.Contains(h.Sh(command, staged), "0 errors, 0 warnings", `needs the "nomad" key`)
 		}
 		h.Contains(ctlFails(h, "validate %s --cni-path /run/none", staged), "no such binary in /run/none")
+		out, _ := h.Try("CNI_PATH=/run/unset cnimuxctl validate %s", staged)
+		h.Contains(out, "no such binary in /run/unset")
 		h.Contains(ctlFails(h, "validate /run/none"), "no such file")
 	})
 }
@@ -94,11 +96,14 @@ func TestValidateWarnsOfTraps(t *testing.T) {
 			{"a.conflist", outer("1.0.0", "a", sound+`, "selectable": [{"name": "sec*", "namespaces": ["prod"]}]`), `directly as "cni/secret"`},
 			{"a.conflist", outer("1.0.0", "a", declared+`"networks": ["nomad-bridge", {"name": "gone", "optional": true}]`), `network "gone": no file`},
 			{"a.conf", `{"cniVersion": "1.0.0", "name": "a", "type": "macvlan", "mastr": "lan0"}`, `macvlan has no "master"`},
+			{"a.conf", `{"cniVersion": "1.0.0", "name": "a", "type": "ipvlan"}`, `ipvlan has no "master"`},
 			{"a.conflist", outer("1.0.0", "wide", sound), `also defines "wide"`},
 		} {
 			path := h.Write(rig.ConfDir+"/"+test.file, test.content)
 			h.Contains(h.Sh("cnimuxctl validate; rm %s", path), test.want, "0 errors, 1 warning")
 		}
+		portless := h.Write(rig.ConfDir+"/a.conflist", outer("1.0.0", "a", `"networks": ["wide"]`))
+		h.Contains(h.Sh("cnimuxctl validate %s", portless), "note: portMappings is not declared, here or by a network", "0 errors, 0 warnings")
 		misspelt := h.Write(rig.ConfDir+"/a.conflist", strings.Replace(outer("1.0.0", "a", sound), "cnimux", "cni-mux", 1))
 		h.Contains(ctlFails(h, "validate"), `error: the type is "cni-mux"; did you mean "cnimux"?`)
 		h.Contains(h.Sh("ln -s cnimux %s/cni-mux; cnimuxctl validate; rm %s", rig.BinDir, misspelt), `warning: the type is "cni-mux"`)

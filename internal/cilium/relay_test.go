@@ -106,3 +106,12 @@ func TestVerifyDemandsEveryLabel(t *testing.T) {
 		}
 	}
 }
+
+func TestAnAgentsWarningIsShownButIsNoFailure(t *testing.T) {
+	agent := fakeAgent(t, func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = io.WriteString(w, `{"cilium": {"state": "Warning", "msg": "Stale status data"}}`)
+	})
+	if got, err := agent.Health(t.Context()); err != nil || !strings.HasSuffix(got, "with a warning: Stale status data") {
+		t.Errorf("got %q, %v", got, err)
+	}
+}
