@@ -33,14 +33,13 @@ func TestCnimuxctlOnASecuredCluster(t *testing.T) {
 		h.Step("doctor judges the token", func() {
 			verdict := func() string { return h.Sh("cnimuxctl doctor | tr -s ' ' | grep 'Nomad for secured'") }
 			h.Equal("with the example policy", verdict(), "ok Nomad for secured jobs can be read in: default")
-			// Nomad refuses a list in the same words for a weak token and an unknown one.
-			for _, token := range []string{
-				s.Token("lister", `namespace "*" { capabilities = ["list-jobs"] }`).SecretID,
-				s.Token("nodes", `node { policy = "read" }`).SecretID,
-				unknownID,
+			for token, want := range map[string]string{
+				s.Token("lister", `namespace "*" { capabilities = ["list-jobs"] }`).SecretID: "the token may not read any job",
+				s.Token("nodes", `node { policy = "read" }`).SecretID:                        "the token may not read any job",
+				unknownID: "the token was rejected",
 			} {
 				h.Write(tokenFile, token)
-				h.Contains(verdict(), "FAIL Nomad for secured", "the token was rejected", "lacks read-job")
+				h.Contains(verdict(), "FAIL Nomad for secured", want, "read-job")
 			}
 		})
 	})

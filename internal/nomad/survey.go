@@ -2,10 +2,12 @@ package nomad
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/hashicorp/nomad/api"
 )
@@ -16,10 +18,24 @@ type listed struct{ ID, Name string }
 
 func (c *Client) list(ctx context.Context, path string, query api.QueryOptions) ([]listed, error) {
 	var items []listed
-	if _, err := c.api.Raw().Query(path, &items, query.WithContext(ctx)); err != nil {
+	_, err := c.api.Raw().Query(path, &items, query.WithContext(ctx))
+	if reply, ok := errors.AsType[api.UnexpectedResponseError](err); ok && reply.StatusCode() == http.StatusForbidden {
+		return nil, c.denied(ctx)
+	} else if err != nil {
 		return nil, c.asking(c.diagnose(err))
 	}
 	return items, nil
+}
+
+// denied tells a weak token from an unknown one, which Nomad refuses a list in the same words.
+func (c *Client) denied(ctx context.Context) error {
+	if c.hasToken {
+		token, _, err := c.api.ACLTokens().Self((&api.QueryOptions{}).WithContext(ctx))
+		if err == nil && token != nil && (token.ExpirationTime == nil || token.ExpirationTime.After(time.Now())) {
+			return c.asking(&failure{msg: "the token may not read any job; give its policy read-job in the jobs' namespaces"})
+		}
+	}
+	return c.asking(c.diagnoseReply(http.StatusForbidden, ""))
 }
 
 func (c *Client) asking(f *failure) error {
@@ -42,7 +58,7 @@ func (c *Client) Readable(ctx context.Context) ([]string, error) {
 	case err != nil:
 		return nil, err
 	}
-	return nil, c.asking(c.diagnoseReply(http.StatusForbidden, ""))
+	return nil, c.denied(ctx)
 }
 
 // Complete returns the id of the one allocation whose id starts with prefix.
