@@ -24,15 +24,22 @@ func TestDemoAttachesPingsAndRemoves(t *testing.T) {
 		const host = "ip -br link; ip netns; cat /proc/self/mounts; find /var/lib /run /opt"
 		before := h.Sh(host)
 
-		out := h.Sh("PATH=%s:$PATH %s %s/cnimux", rig.Scratch, rig.Quote(demoScript()), rig.BinDir)
-		attached, removed, _ := strings.Cut(out, "$ cnitool del")
-		h.Contains(attached, `"name": "eth0"`, `"name": "eth1"`, `"address": "10.10.0.2/24"`, `"address": "10.20.0.2/24"`,
-			"default via 10.10.0.1 dev eth0", "10.20.0.0/24 dev eth1", "from 10.20.0.2 lookup",
-			"reply from 10.10.0.1 to 10.10.0.2", "reply from 10.20.0.1 to 10.20.0.2", "leases:  2", "records: 1")
-		h.Contains(removed, "leases:  0", "records: 0")
-		h.Lacks(removed, "eth0", "eth1", "10.10.", "10.20.")
-		h.Lacks(out, "used "+rig.Scratch)
-		h.Equal("the host after the demo", h.Sh(host), before)
+		for _, user := range []struct{ name, prefix string }{
+			{"as root", ""},
+			{"with no privilege", "unshare --map-user=1000 --map-group=1000"},
+		} {
+			h.Step(user.name, func() {
+				out := h.Sh("PATH=%s:$PATH %s %s %s/cnimux", rig.Scratch, user.prefix, rig.Quote(demoScript()), rig.BinDir)
+				attached, removed, _ := strings.Cut(out, "$ cnitool del")
+				h.Contains(attached, `"name": "eth0"`, `"name": "eth1"`, `"address": "10.10.0.2/24"`, `"address": "10.20.0.2/24"`,
+					"default via 10.10.0.1 dev eth0", "10.20.0.0/24 dev eth1", "from 10.20.0.2 lookup",
+					"reply from 10.10.0.1 to 10.10.0.2", "reply from 10.20.0.1 to 10.20.0.2", "leases:  2", "records: 1")
+				h.Contains(removed, "leases:  0", "records: 0")
+				h.Lacks(removed, "eth0", "eth1", "10.10.", "10.20.")
+				h.Lacks(out, "used "+rig.Scratch)
+				h.Equal("the host after the demo", h.Sh(host), before)
+			})
+		}
 	})
 }
 
