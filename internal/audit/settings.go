@@ -33,9 +33,7 @@ func (s spot) add(severity string, err error) { s.report.add(severity, s.file, s
 
 // checkNetwork checks the chain that a file defines, as a list or as one plugin.
 func (r *Report) checkNetwork(file *catalog.File, network config.Network) {
-	var head struct{ Type, Plugins any }
-	_ = json.Unmarshal(file.Text, &head) // the network was read from it
-	if root := (spot{r, file, nil}); head.Type != nil && head.Plugins == nil {
+	if root := (spot{r, file, nil}); file.IsPlugin() {
 		root.checkPlugin(network.Plugins[0], true)
 	} else {
 		root.checkChain(network.Plugins)

@@ -61,7 +61,6 @@ func (f *File) Network() (config.Network, error) {
 		CNIVersion                           string
 		CNIVersions                          []string
 		DisableCheck, LoadOnlyInlinedPlugins any
-		Type                                 any
 		Plugins                              []json.RawMessage
 	}
 	if err := json.Unmarshal(f.Text, &head); err != nil {
@@ -72,7 +71,7 @@ func (f *File) Network() (config.Network, error) {
 	if network.CNIVersion, err = f.version(head.CNIVersion, head.CNIVersions); err != nil {
 		return network, err
 	}
-	if head.Type != nil && head.Plugins == nil {
+	if f.IsPlugin() {
 		return network, f.appendPlugin(&network, f.Text)
 	}
 	for i, raw := range head.Plugins {
@@ -87,6 +86,12 @@ func (f *File) Network() (config.Network, error) {
 		err = f.ErrorAt(nil, `the network has no plugins; add "plugins" or "type"`)
 	}
 	return network, err
+}
+
+// IsPlugin reports whether the file is one plugin's object, rather than a list.
+func (f *File) IsPlugin() bool {
+	var head struct{ Type, Plugins *json.RawMessage }
+	return json.Unmarshal(f.Text, &head) == nil && head.Type != nil && head.Plugins == nil
 }
 
 // isTrue reads a flag as libcni does, which also takes it as a string.
