@@ -110,6 +110,7 @@ func (c *Call) undoEarlier(ctx context.Context, lock *record.Lock, ns *sandbox.S
 		if unusable.Namespace.Inode != 0 {
 			earlier.Namespace = unusable.Namespace
 		}
+		earlier = c.spare(earlier, true)
 	}
 	if earlier == nil {
 		return coded(types.ErrIOFailure, err)

@@ -29,7 +29,7 @@ func (c *Call) rebuild(loadErr error) *record.Record {
 		}
 	}
 	defer ns.Close()
-	return c.newRecord(c.guess(c.knownLinks(ns)), id)
+	return c.spare(c.newRecord(c.guess(c.knownLinks(ns)), id), loadErr != nil)
 }
 
 // offline returns the config as it would be if no decision needed Nomad.
@@ -77,12 +77,7 @@ func (c *Call) knownLinks(ns *sandbox.Sandbox) map[string][]netip.Prefix {
 		}
 	}
 	if ns != nil {
-		names, _ := ns.Names()
-		for _, name := range names {
-			if link, _ := ns.Link(name); link != nil && name != "lo" {
-				links[name] = link.Addresses
-			}
-		}
+		maps.Copy(links, linksIn(ns))
 	}
 	return links
 }
@@ -99,9 +94,7 @@ func place(entries []config.Entry, links map[string][]netip.Prefix, find func(st
 			network, _ = find(e.Name)
 		}
 		for _, name := range slices.Sorted(maps.Keys(links)) {
-			if entries[i].Interface == "" && slices.ContainsFunc(network.Subnets(), func(subnet netip.Prefix) bool {
-				return slices.ContainsFunc(links[name], subnet.Overlaps)
-			}) {
+			if entries[i].Interface == "" && overlap(network.Subnets(), links[name]) {
 				entries[i].Interface = name
 			}
 		}

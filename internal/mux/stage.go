@@ -30,7 +30,9 @@ func (s *session) setStage(i int) *stage {
 	a, progress := s.rec.Plan.Attachments[i], &s.rec.Progress[i]
 	st := &stage{ns: s.ns, link: a.Interface, prev: progress.Result, log: s.log}
 	var present *sandbox.Link
-	if s.ns != nil {
+	if progress.Foreign {
+		st.ns = nil
+	} else if s.ns != nil {
 		if progress.OwnName != "" && !s.ns.Has(a.Interface) && s.ns.Has(progress.OwnName) {
 			st.link = progress.OwnName
 		}

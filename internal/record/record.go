@@ -73,6 +73,7 @@ type Progress struct {
 	OwnName string           `json:"ownName,omitempty"` // what a plugin called the interface before it was renamed
 	NamedBy int              `json:"namedBy,omitempty"` // that plugin
 	Skipped string           `json:"skipped,omitempty"` // why an optional network failed
+	Foreign bool             `json:"foreign,omitempty"` // the link of its name is someone else's, so DEL must not see it
 	Undone  []int            `json:"undone,omitempty"`  // the plugins whose DEL is done
 }
 
@@ -123,7 +124,7 @@ func (r *Record) append(s step) error {
 func (r *Record) encode() ([]byte, error) {
 	lines := []any{r}
 	for i := range r.Progress {
-		if p := &r.Progress[i]; p.Started > 0 || p.Undone != nil {
+		if p := &r.Progress[i]; p.Started > 0 || p.Foreign || p.Undone != nil {
 			lines = append(lines, step{Attachment: i, Progress: p})
 		}
 	}

@@ -38,9 +38,20 @@ func (r Router) owns(table int) bool { return table >= r.table(0) && table < r.t
 
 // FreeSlot returns the first slot whose tables no rule refers to.
 func (s *Sandbox) FreeSlot() (int, error) {
+	return s.firstSlot(func(netlink.Rule) bool { return true })
+}
+
+// SlotWithout returns the first slot that has a rule for none of the addresses.
+func (s *Sandbox) SlotWithout(addresses []netip.Prefix) (int, error) {
+	return s.firstSlot(func(rule netlink.Rule) bool {
+		return rule.Src != nil && (&Link{Addresses: addresses}).Holds(Prefix(*rule.Src).Addr())
+	})
+}
+
+func (s *Sandbox) firstSlot(occupies func(netlink.Rule) bool) (int, error) {
 	rules, err := s.rules()
 	r := Router{s, 0}
-	for slices.ContainsFunc(rules, func(rule netlink.Rule) bool { return r.owns(rule.Table) }) {
+	for slices.ContainsFunc(rules, func(rule netlink.Rule) bool { return r.owns(rule.Table) && occupies(rule) }) {
 		r.Slot++
 	}
 	return r.Slot, err
