@@ -111,6 +111,17 @@ func TestOneNetworkAttachedTwice(t *testing.T) {
 	})
 }
 
+func TestANetworkThatCannotBeAttachedTwiceIsRefusedUpFront(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		a := h.Allocation("alloc", rig.Config(`"networks": ["n1", "n1"]`))
+		for _, plugin := range []string{"ptp", "vlan", "host-device", "bandwidth"} {
+			h.Network("n1", spy, `{"type": "`+plugin+`", `+pool(1)+`}`)
+			a.Fails("ADD", "cannot be attached twice: plugin "+plugin)
+		}
+		h.Equal("calls of children", order(h, ""), "[]")
+	})
+}
+
 func TestDHCP(t *testing.T) {
 	rig.Run(t, func(h *rig.Host) {
 		leases := rig.Scratch + "/leases"

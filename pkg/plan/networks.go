@@ -72,20 +72,21 @@ func (w wish) strayAddresses() (warnings []string) {
 	return warnings
 }
 
-// refuseRepeats catches a network attached twice whose plugins name what they
-// make for the network and container alone, so that one DEL would undo both.
+// refuseRepeats catches a network attached twice whose plugins cannot do that.
+// Some name what they make for the network and container alone, so that one
+// DEL would undo both. Others need a device, VLAN id or route that the first took.
 func refuseRepeats(wishes []wish) error {
 	seen := map[string]bool{}
 	for _, w := range wishes {
 		i := slices.IndexFunc(w.network.Plugins, func(p config.Plugin) bool {
-			return p.Masquerades || p.Type == "bandwidth" || p.Type == "host-device"
+			return p.Masquerades || slices.Contains([]string{"bandwidth", "host-device", "ptp", "vlan"}, p.Type)
 		})
 		if i >= 0 && seen[w.network.Name] {
 			plugin := w.network.Plugins[i].Type
 			if w.network.Plugins[i].Masquerades {
 				plugin += " with ipMasq"
 			}
-			return fmt.Errorf("network %q cannot be attached twice: plugin %s could not undo that; attach it once, or define a second network", w.Name, plugin)
+			return fmt.Errorf("network %q cannot be attached twice: plugin %s does not support that; attach it once, or define a second network", w.Name, plugin)
 		}
 		seen[w.network.Name] = true
 	}
