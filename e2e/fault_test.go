@@ -30,6 +30,7 @@ func TestAMisbehavingChildLeavesNothing(t *testing.T) {
 			{"echo boom >&2; kill -SEGV $$", 999, "segmentation fault (stderr: boom)"},
 			{`printf 'Usage: \033[2J'`, 6, `it printed "Usage: \\x1b[2J", which is no result`},
 			{`echo '{"ips": [null]}'`, 6, "which is no result"},
+			{`echo '{"code": 11, "msg": "oops"}'`, 6, "oops"},
 			{"echo null", 6, "which is no result"},
 			{"true", 6, "it printed no result"},
 			{"yes", 6, "more than the limit of 4 MiB"},
@@ -43,6 +44,20 @@ func TestAMisbehavingChildLeavesNothing(t *testing.T) {
 			empty(h, a.Namespace)
 			before.Restored()
 		}
+	})
+}
+
+func TestAChildThatDropsItsPrevResultLosesNoAddress(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		h.Network("n1", bridge(1, pool(1)), fault(h, "ADD", `echo '{"dns": {"domain": "example"}}'`), portmap)
+		a := h.Allocation("alloc", rig.Config(`"networks": ["n1"], %s`, ports))
+		before := h.Snapshot()
+		result := a.Add()
+		h.Equal("addresses", addresses(result), "[eth0 10.1.0.2]")
+		h.Equal("domain", result.DNS.Domain, "example")
+		a.OK("CHECK")
+		a.Stop()
+		before.Restored()
 	})
 }
 

@@ -74,7 +74,10 @@ func (s *session) addPlugin(ctx context.Context, i, k int, taken []string) error
 		if err = s.adopt(i, k, r, taken); err != nil {
 			return err
 		}
-		progress.Result = result.Merge(nil, s.ns.ID.Path, result.Part{Interface: a.Interface, Result: r})
+		if len(r.Interfaces)+len(r.IPs) > 0 {
+			progress.Result = nil // else the plugin forgot to pass its prevResult on
+		}
+		progress.Result = result.Merge(progress.Result, s.ns.ID.Path, result.Part{Interface: a.Interface, Result: r})
 		return nil
 	}
 	if a.Network.Plugins[k].Type == plan.CiliumPlugin {

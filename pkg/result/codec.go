@@ -21,9 +21,13 @@ func Decode(data []byte) (*types100.Result, error) {
 	var both struct {
 		types100.Result
 		IP4, IP6 *types020.IPConfig
+		Code     uint
 	}
 	if err := json.Unmarshal(data, &both); err != nil {
 		return nil, err
+	}
+	if both.Code != 0 {
+		return nil, errors.New("a result must not hold an error code")
 	}
 	r := &both.Result
 	r.CNIVersion = types100.ImplementedSpecVersion

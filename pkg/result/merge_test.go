@@ -63,7 +63,7 @@ func TestMerge(t *testing.T) {
 }
 
 func TestDecodeRefusesWhatIsNoResult(t *testing.T) {
-	for _, text := range []string{"", "null", "[]", `{"ips": [{}]}`, `{"interfaces": [null]}`, `{"routes": [{}]}`, `{"ip4": {}}`, `{"ips": 1}`} {
+	for _, text := range []string{"", "null", "[]", `{"ips": [{}]}`, `{"interfaces": [null]}`, `{"routes": [{}]}`, `{"ip4": {}}`, `{"ips": 1}`, `{"code": 11, "msg": "no"}`} {
 		if r, err := Decode([]byte(text)); err == nil {
 			t.Errorf("%q became %+v", text, r)
 		}
