@@ -13,6 +13,7 @@ import (
 	"log/slog"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -107,6 +108,7 @@ type session struct {
 	ns     *sandbox.Sandbox // nil if the namespace is gone
 	runner *delegate.Runner
 	log    *slog.Logger
+	behind sync.Once // for the warning that the record is not up to date
 }
 
 func (c *Call) session(rec *record.Record, lock *record.Lock, ns *sandbox.Sandbox) *session {

@@ -45,9 +45,7 @@ func (s *session) rollback(ctx context.Context, cause error) {
 // in the record for a later call; otherwise the record goes too.
 func (s *session) undo(ctx context.Context) error {
 	s.sweep(ctx)
-	if err := s.rec.Enter(record.Deleting); err != nil {
-		s.log.Warn("the record is not up to date", "error", err)
-	}
+	s.tolerate(s.rec.Enter(record.Deleting))
 	// Giving a link its own name back needs that name to be free again.
 	renamed := slices.ContainsFunc(s.rec.Progress, func(p record.Progress) bool { return p.OwnName != "" })
 	alone, together := s.schedule(s.rec.Parallel && !renamed)
@@ -131,8 +129,10 @@ func (s *session) delPlugin(ctx context.Context, i, k int, st *stage, limit time
 }
 
 // note writes progress down where failing to must not stop the work.
-func (s *session) note(i int) {
-	if err := s.rec.Note(i); err != nil {
-		s.log.Warn("the record is not up to date", "error", err)
+func (s *session) note(i int) { s.tolerate(s.rec.Note(i)) }
+
+func (s *session) tolerate(writeErr error) {
+	if writeErr != nil {
+		s.behind.Do(func() { s.log.Warn("the record is not up to date", "error", writeErr) })
 	}
 }
