@@ -92,6 +92,21 @@ func TestCtlGCUndoesOnlyWhatIsAbandoned(t *testing.T) {
 	})
 }
 
+func TestCtlFindsTheRecordsOfAConflistThatNoLongerParses(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		bridges(h, 1)
+		const keys = `"stateDir": "/var/lib/cni/own", "networks": ["n1"]`
+		a := h.Allocation("alloc", rig.Config(keys))
+		before := h.Snapshot()
+		a.Add()
+		a.Remove()
+		conflist(h, `{"type": "cnimux" `+keys+`}`)
+		h.Contains(h.Sh("cnimuxctl list"), "alloc", "stale")
+		h.Contains(h.Sh("cnimuxctl gc"), "undone")
+		before.Restored()
+	})
+}
+
 func TestCtlGCIsSafeWhileAllocationsComeAndGo(t *testing.T) {
 	rig.Run(t, func(h *rig.Host) {
 		bridges(h, 2)

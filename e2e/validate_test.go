@@ -97,6 +97,8 @@ func TestValidateWarnsOfTraps(t *testing.T) {
 			{"a.conflist", outer("1.0.0", "a", declared+`"networks": ["nomad-bridge", {"name": "gone", "optional": true}]`), `network "gone": no file`},
 			{"a.conf", `{"cniVersion": "1.0.0", "name": "a", "type": "macvlan", "mastr": "lan0"}`, `macvlan has no "master"`},
 			{"a.conf", `{"cniVersion": "1.0.0", "name": "a", "type": "ipvlan"}`, `ipvlan has no "master"`},
+			{"a.conflist", outer("1.0.0", "a", sound+`, "networks": ["nomad-bridge"]`), `a.conflist:1:139: warning: "networks" is given twice`},
+			{"a.conflist", outer("1.0.0", "a", declared+`"networks": [{"name": "nomad-bridge", "ips": "10.9.0.1"}]`), "host-local will refuse it"},
 			{"a.conflist", outer("1.0.0", "wide", sound), `also defines "wide"`},
 		} {
 			path := h.Write(rig.ConfDir+"/"+test.file, test.content)
@@ -121,6 +123,7 @@ func TestValidateFindsThePoolsThatHostLocalRefuses(t *testing.T) {
 			`"ranges": [[{"subnet": "10.1.0.0/33"}]]`:           `2:24: error: "subnet" must be a prefix`,
 			`"ranges": [[{"subnt": "10.1.0.0/24"}]]`:            `2:13: error: "subnet" must be a prefix`,
 			`"ranges": [{"subnet": "10.1.0.0/24"}]`:             "1:75: error: host-local takes",
+			`"subnt": "10.1.0.0/24"`:                            "1:75: error: host-local has no addresses to give",
 			`"subnet": "fd00::/127"`:                            "2:11: error: the subnet fd00::/127 is too small",
 			`"rangeStart": "10.2.0.9", "subnet": "10.1.0.0/24"`: `2:15: error: "rangeStart" is "10.2.0.9"; give an address in 10.1.0.0/24`,
 			`"rangeEnd": "10.1.0", "subnet": "10.1.0.0/24"`:     `2:13: error: "rangeEnd" is "10.1.0"`,

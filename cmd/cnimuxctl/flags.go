@@ -3,7 +3,6 @@ package main
 import (
 	"log/slog"
 	"path/filepath"
-	"slices"
 
 	"github.com/urfave/cli/v2"
 
@@ -33,11 +32,9 @@ func storesOf(c *cli.Context) []record.Store {
 	if dir := c.String("state-dir"); dir != "" {
 		return []record.Store{record.Store(dir)}
 	}
-	stores := []record.Store{config.DefaultStateDir}
-	for _, use := range siteOf(c).Uses() {
-		if store := record.Store(filepath.Clean(use.Config.StateDir)); !slices.Contains(stores, store) {
-			stores = append(stores, store)
-		}
+	var stores []record.Store
+	for _, dir := range siteOf(c).StateDirs() {
+		stores = append(stores, record.Store(dir))
 	}
 	return stores
 }

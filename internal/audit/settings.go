@@ -67,6 +67,8 @@ func (s spot) checkPlugin(plugin config.Plugin, first bool) {
 	}
 	if conf.IPAM.Subnet != "" {
 		s.to("ipam").checkPool(conf.IPAM.pool)
+	} else if len(conf.IPAM.Ranges) == 0 && !plugin.Capabilities["ipRanges"] {
+		s.to("ipam").add(Error, errors.New(`host-local has no addresses to give; set "subnet" or "ranges"`))
 	}
 	for i, set := range conf.IPAM.Ranges {
 		for k, p := range set {

@@ -46,6 +46,24 @@ func (s Site) Uses() []Use {
 	return uses
 }
 
+// StateDirs returns every folder in which the site may have records. A conflist
+// that no longer parses counts too: its allocations still hold addresses.
+func (s Site) StateDirs() []string {
+	dirs := []string{config.DefaultStateDir}
+	for _, dir := range s.Dirs() {
+		for _, file := range catalog.ReadDir(dir) {
+			uses := s.usesIn(file)
+			for _, use := range uses {
+				dirs = append(dirs, use.Config.StateDir)
+			}
+			if uses == nil && slices.Contains(file.Scrape("type"), config.Type) {
+				dirs = append(dirs, file.Scrape("stateDir")...)
+			}
+		}
+	}
+	return catalog.Dirs(dirs, "")
+}
+
 func (s Site) usesIn(file *catalog.File) []Use {
 	if file.Err != nil {
 		return nil

@@ -115,6 +115,9 @@ func (r *Report) checkFile(file *catalog.File, path []string) {
 		r.add(Error, file, nil, err)
 	} else {
 		r.checkNetwork(file, network)
+		for _, repeat := range file.Repeats() {
+			r.add(Warning, file, nil, repeat)
+		}
 	}
 	// A misspelt type would hide the conflist from every other check.
 	for i, plugin := range network.Plugins {
@@ -162,8 +165,12 @@ func (r *Report) checkUse(u Use) {
 	if len(sound) < len(u.Config.Networks) && len(sound) > 0 {
 		sound[0].Optional = false // it only seems to be the primary
 	}
-	if _, err := u.PlanOf(sound); err != nil {
+	if p, err := u.PlanOf(sound); err != nil {
 		r.add(Error, u.File, u.place("networks"), err)
+	} else {
+		for _, warning := range p.Warnings {
+			r.add(Warning, u.File, u.place("networks"), errors.New(warning))
+		}
 	}
 	r.warnOfUse(u, members)
 }

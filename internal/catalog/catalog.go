@@ -137,8 +137,16 @@ func (c *Catalog) Locate(name string) (*File, error) {
 
 // Claims reports whether a broken file's text gives name as its own.
 func (f *File) Claims(name string) bool {
-	first := regexp.MustCompile(`"name"\s*:\s*"([^"]*)"`).FindSubmatch(f.Text)
-	return first != nil && string(first[1]) == name
+	names := f.Scrape("name")
+	return names != nil && names[0] == name
+}
+
+// Scrape returns the strings that a file gives for a key, even if it is broken.
+func (f *File) Scrape(key string) (values []string) {
+	for _, match := range regexp.MustCompile(`"`+regexp.QuoteMeta(key)+`"\s*:\s*"([^"]*)"`).FindAllSubmatch(f.Text, -1) {
+		values = append(values, string(match[1]))
+	}
+	return values
 }
 
 // missing explains why no file gave the name.
@@ -154,7 +162,9 @@ func (c *Catalog) missing(name string) error {
 	}
 	fix := "add one to " + filepath.Join(c.Dirs[0], ChildDir)
 	if nearest, near := text.Nearest(name, c.Names()); near {
-		fix = fmt.Sprintf("did you mean %q?", nearest)
+		if network, _ := c.Find(nearest); network.ValidateChild() == nil {
+			fix = fmt.Sprintf("did you mean %q? If not, %s", nearest, fix)
+		}
 	}
 	return fmt.Errorf("no file in %s defines it; %s", strings.Join(c.Dirs, ", "), fix)
 }

@@ -98,6 +98,7 @@ func TestFind(t *testing.T) {
 		"only the file's name":    {map[string]string{"net.conf": `{"name": "other"}`}, `has "name": "other"`, ""},
 		"a name that CNI forbids": {map[string]string{"a.conf": `{"name": "net ", "type": "a"}`}, `a.conf:1:10: the network needs a "name"`, "broken"},
 		"a near miss":             {map[string]string{"a.conf": `{"name": "nett"}`}, `did you mean "nett"?`, ""},
+		"but not cnimux itself":   {map[string]string{"a.conf": `{"name": "nett", "type": "cnimux"}`}, "defines it; add one to", ""},
 		"an editor's backup":      {map[string]string{"net.conf~": named("a")}, "no file in", ""},
 		"too large":               {map[string]string{"net.conf": strings.Repeat(" ", 4<<20+1)}, "over the limit of 4 MiB", "broken"},
 		"too deep":                {map[string]string{"net.conf": strings.Repeat("[", 4<<20)}, "net.conf:1:1: not valid JSON", "broken"},

@@ -43,8 +43,32 @@ func (f *File) ErrorAt(path []string, msg string) *Error {
 		}
 		offset = value.StartOffset
 	}
+	return f.errorAtOffset(offset, msg)
+}
+
+func (f *File) errorAtOffset(offset int, msg string) *Error {
 	before := f.Text[:offset]
 	return &Error{f.Path, 1 + bytes.Count(before, []byte("\n")), offset - bytes.LastIndexByte(before, '\n'), msg}
+}
+
+// Repeats returns an error for each key that an object of a sound file gives again.
+func (f *File) Repeats() (repeats []*Error) {
+	root, _ := hujson.Parse(f.Text)
+	for value := range root.All() {
+		object, ok := value.Value.(*hujson.Object)
+		if !ok {
+			continue
+		}
+		seen := map[string]bool{}
+		for _, member := range object.Members {
+			key := member.Name.Value.(hujson.Literal).String()
+			if seen[key] {
+				repeats = append(repeats, f.errorAtOffset(member.Name.StartOffset, fmt.Sprintf("%.80q is given twice; keep one", key)))
+			}
+			seen[key] = true
+		}
+	}
+	return repeats
 }
 
 // readLimited reads a regular file with four system calls, as every ADD reads

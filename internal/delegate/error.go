@@ -81,6 +81,8 @@ func explain(plugin string, err error) *Error {
 		e.Cause += `; name the host's device in "master"`
 	case strings.Contains(cause, "failed to allocate all requested ips"):
 		e.Cause += "; ask only for addresses in the network's ranges, and for one in each"
+	case strings.Contains(cause, "no ip ranges specified"):
+		e.Cause += `; set "subnet" or "ranges" in its "ipam"`
 	case strings.Contains(cause, "error dialing dhcp daemon"):
 		e.Cause += "; start the plugin's daemon with: dhcp daemon"
 	}
