@@ -55,14 +55,20 @@ func (f *File) parse() error {
 	return nil
 }
 
+// outline is the top level of a network file.
+type outline struct {
+	CNIVersion                           string
+	CNIVersions                          []string
+	DisableCheck, LoadOnlyInlinedPlugins any
+	Type                                 any
+	Plugins                              []json.RawMessage
+}
+
+func (o outline) isPlugin() bool { return o.Type != nil && o.Plugins == nil }
+
 // Network returns the file's chain, whether it holds a list or one plugin.
 func (f *File) Network() (config.Network, error) {
-	var head struct {
-		CNIVersion                           string
-		CNIVersions                          []string
-		DisableCheck, LoadOnlyInlinedPlugins any
-		Plugins                              []json.RawMessage
-	}
+	var head outline
 	if err := json.Unmarshal(f.Text, &head); err != nil {
 		return config.Network{}, f.wrongType(err)
 	}
@@ -71,7 +77,7 @@ func (f *File) Network() (config.Network, error) {
 	if network.CNIVersion, err = f.version(head.CNIVersion, head.CNIVersions); err != nil {
 		return network, err
 	}
-	if f.IsPlugin() {
+	if head.isPlugin() {
 		return network, f.appendPlugin(&network, f.Text)
 	}
 	for i, raw := range head.Plugins {
@@ -90,8 +96,8 @@ func (f *File) Network() (config.Network, error) {
 
 // IsPlugin reports whether the file is one plugin's object, rather than a list.
 func (f *File) IsPlugin() bool {
-	var head struct{ Type, Plugins *json.RawMessage }
-	return json.Unmarshal(f.Text, &head) == nil && head.Type != nil && head.Plugins == nil
+	var head outline
+	return json.Unmarshal(f.Text, &head) == nil && head.isPlugin()
 }
 
 // isTrue reads a flag as libcni does, which also takes it as a string.
