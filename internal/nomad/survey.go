@@ -18,13 +18,18 @@ type listed struct{ ID, Name string }
 
 func (c *Client) list(ctx context.Context, path string, query api.QueryOptions) ([]listed, error) {
 	var items []listed
-	_, err := c.api.Raw().Query(path, &items, query.WithContext(ctx))
-	if reply, ok := errors.AsType[api.UnexpectedResponseError](err); ok && reply.StatusCode() == http.StatusForbidden {
-		return nil, c.denied(ctx)
-	} else if err != nil {
-		return nil, c.asking(c.diagnose(err))
+	if _, err := c.api.Raw().Query(path, &items, query.WithContext(ctx)); err != nil {
+		return nil, err
 	}
 	return items, nil
+}
+
+// unlisted explains an error of list, which may take another request.
+func (c *Client) unlisted(ctx context.Context, err error) error {
+	if reply, ok := errors.AsType[api.UnexpectedResponseError](err); ok && reply.StatusCode() == http.StatusForbidden {
+		return c.denied(ctx)
+	}
+	return c.asking(c.diagnose(err))
 }
 
 // denied tells a weak token from an unknown one, which Nomad refuses a list in the same words.
@@ -56,7 +61,7 @@ func (c *Client) Readable(ctx context.Context) ([]string, error) {
 	case names != nil:
 		return names, nil
 	case err != nil:
-		return nil, err
+		return nil, c.unlisted(ctx, err)
 	}
 	return nil, c.denied(ctx)
 }
@@ -70,12 +75,12 @@ func (c *Client) Complete(ctx context.Context, prefix string) (string, error) {
 	// Nomad takes only whole bytes of a prefix.
 	whole := prefix[:min(8, len(prefix)&^1)]
 	found, err := c.list(ctx, "/v1/allocations", api.QueryOptions{Namespace: "*", Prefix: whole})
-	found = slices.DeleteFunc(found, func(a listed) bool { return !strings.HasPrefix(a.ID, prefix) })
-	if err == nil && len(found) != 1 {
-		err = fmt.Errorf("%d allocations that the token may read start with %q; give the full id", len(found), prefix)
-	}
 	if err != nil {
-		return "", err
+		return "", c.unlisted(ctx, err)
+	}
+	found = slices.DeleteFunc(found, func(a listed) bool { return !strings.HasPrefix(a.ID, prefix) })
+	if len(found) != 1 {
+		return "", fmt.Errorf("%d allocations that the token may read start with %q; give the full id", len(found), prefix)
 	}
 	return found[0].ID, nil
 }
