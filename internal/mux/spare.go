@@ -21,12 +21,13 @@ func (c *Call) spare(rec *record.Record, begun bool) *record.Record {
 	defer ns.Close()
 	links, neighbours := linksIn(ns), c.neighbours(ns.ID)
 	prev, _ := c.prevResult() // a runtime has one only from an ADD that succeeded
+	cached := sandboxLinks(prev)
 
 	var own []plan.Attachment
 	rec.Progress = nil
 	for _, a := range rec.Plan.Attachments {
 		addresses, present := links[a.Interface]
-		ours := present && belongs(a, addresses, begun || slices.Contains(sandboxLinks(prev), a.Interface))
+		ours := present && belongs(a, addresses, begun || slices.Contains(cached, a.Interface))
 		// Plugins find leases by the link's name, and rules by the network's.
 		if slices.ContainsFunc(neighbours, func(b plan.Attachment) bool {
 			return b.Interface == a.Interface || b.Network.Name == a.Network.Name && !ours
@@ -43,7 +44,7 @@ func (c *Call) spare(rec *record.Record, begun bool) *record.Record {
 
 	var others []netip.Prefix
 	for name, addresses := range links {
-		if !slices.Contains(sandboxLinks(prev), name) { // else this conflist made it, and it shares the slot
+		if !slices.Contains(cached, name) { // else this conflist made it, and it shares the slot
 			others = append(others, addresses...)
 		}
 		if begun && len(addresses) > 0 && !slices.ContainsFunc(neighbours, func(b plan.Attachment) bool { return b.Interface == name }) {
