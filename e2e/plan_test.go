@@ -13,6 +13,9 @@ func TestAddressingMistakesAreExplained(t *testing.T) {
 		h.Network("nomaster", `{"type": "macvlan"}`)
 		h.Allocation("lost", rig.Config(`"networks": ["nomaster"]`)).Fails("ADD", `name the host's device in "master"`)
 
+		h.Network("nopool", bridge(2, `"ipam": {"type": "host-local"}`))
+		h.Allocation("dry", rig.Config(`"networks": ["nopool"]`)).Fails("ADD", `set "subnet" or "ranges" in its "ipam"`)
+
 		h.Peer("lan", "lan0")
 		h.Network("lan", macvlan("lan0", plain(1)))
 		const stray = `"networks": [{"name": "lan", "ips": ["10.99.0.9/24"]}]`

@@ -42,6 +42,25 @@ func TestAnUnwritableStateFolderRefusesAdd(t *testing.T) {
 	})
 }
 
+func TestDelGoesOnWhenTheRecordCannotBeWritten(t *testing.T) {
+	inBothModes(t, func(h *rig.Host, config configure) {
+		bridges(h, 2)
+		h.Sh("mkdir -p %[1]s; mount -t tmpfs tmpfs %[1]s", rig.StateDir)
+		a := h.Allocation("alloc", config(`"networks": ["n1", "n2"]`))
+		before := h.Snapshot()
+		a.Add()
+
+		h.Sh("mount -o remount,ro %s", rig.StateDir)
+		log := a.Fails("DEL", "read-only file system").Log
+		h.Equal("warnings", strings.Count(log, "the record is not up to date"), 1)
+		empty(h, a.Namespace)
+
+		h.Sh("mount -o remount,rw %s", rig.StateDir)
+		a.Stop()
+		before.Restored()
+	})
+}
+
 func TestDelCopesWithADamagedRecord(t *testing.T) {
 	inBothModes(t, func(h *rig.Host, config configure) {
 		settings := config("%s", guarded(h))

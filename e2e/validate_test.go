@@ -140,3 +140,11 @@ func TestValidateFindsThePoolsThatHostLocalRefuses(t *testing.T) {
 		h.Contains(ctlFails(h, "validate %s", outer), "has host bits set")
 	})
 }
+
+func TestValidateLetsTheRuntimeGiveThePool(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		h.Network("lan", bridge(1, `"capabilities": {"ipRanges": true}, "ipam": {"type": "host-local"}`))
+		conflist(h, `{"type": "cnimux", "networks": ["lan"]}`)
+		h.Contains(h.Sh("cnimuxctl validate"), "0 errors")
+	})
+}
