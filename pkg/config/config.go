@@ -23,6 +23,8 @@ const (
 	NomadBridge = "nomad-bridge"
 	// DefaultStateDir is where records are kept unless stateDir says otherwise.
 	DefaultStateDir = "/var/lib/cni/cnimux"
+	// DefaultVariablesNamespace is the Nomad namespace of the shared state unless "nomad" names another.
+	DefaultVariablesNamespace = "cnimux"
 )
 
 // The values of Cilium.Labels.
@@ -86,6 +88,8 @@ type Nomad struct {
 	ClientKey     string   `json:"clientKey"`
 	TLSServerName string   `json:"tlsServerName"`
 	Meta          []string `json:"meta"` // globs of the meta keys to pass on
+	// VariablesNamespace is the Nomad namespace of the shared state; "" means DefaultVariablesNamespace.
+	VariablesNamespace string `json:"variablesNamespace"`
 }
 
 // Cilium says where the agent is and how to label endpoints.

@@ -29,6 +29,7 @@ func TestParseFillsInDefaults(t *testing.T) {
 
 // badConfigs gives keys with one fault each, and words of the error.
 var badConfigs = map[string]string{
+	`"networks": ["a"], "nomad": {"variablesNamespace": "*"}`: `must be the name of a Nomad namespace`,
 	`"networks": []`:       `networks: no network is listed`,
 	`"networks": "a"`:      `networks: must be a list`,
 	`"Networks": ["a"]`:    `did you mean "networks"?`,

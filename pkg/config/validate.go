@@ -162,6 +162,12 @@ func (f *faults) checkNomad(at place, n *Nomad) {
 	f.checkPath(at.to("clientCert"), n.ClientCert)
 	f.checkPath(at.to("clientKey"), n.ClientKey)
 	f.checkGlobs(at.to("meta"), n.Meta...)
+	foreign := func(r rune) bool {
+		return r > unicode.MaxASCII || !unicode.IsLetter(r) && !unicode.IsDigit(r) && r != '-'
+	}
+	if len(n.VariablesNamespace) > 128 || strings.ContainsFunc(n.VariablesNamespace, foreign) {
+		f.add(at.to("variablesNamespace"), `must be the name of a Nomad namespace: up to 128 letters, digits and "-"`)
+	}
 }
 
 func (f *faults) checkBridge(at place, b Bridge) {

@@ -37,6 +37,14 @@ type Workload struct {
 	AllocID   string            `json:"allocID"`
 	Meta      map[string]string `json:"meta,omitempty"` // group over job
 	Blocks    []Block           `json:"-"`
+
+	JobName    string `json:"jobName,omitempty"`
+	AllocName  string `json:"allocName,omitempty"` // job.group[index]
+	Index      int    `json:"index,omitempty"`
+	System     bool   `json:"system,omitempty"` // of a system or sysbatch job, whose index is always 0
+	Canary     bool   `json:"canary,omitempty"`
+	NodeID     string `json:"nodeID,omitempty"`
+	PreviousID string `json:"previousID,omitempty"` // the allocation that it replaces
 }
 
 // Block is one network block of the workload's group.

@@ -1,0 +1,44 @@
+// Package wait bounds waiting: deadlines whose errors name the fix, and the one
+// back-off loop.
+package wait
+
+import (
+	"context"
+	"fmt"
+	"time"
+)
+
+// Within returns a context that ends after limit, with a cause that names the fix.
+func Within(ctx context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
+	cause := fmt.Errorf(`timed out after %s; raise "timeout" if it needs longer`, max(limit, 0).Round(10*time.Millisecond))
+	return context.WithTimeoutCause(ctx, limit, cause)
+}
+
+// For runs work that takes no context, such as a wait for another program's
+// lock, and stops waiting for it when ctx ends.
+func For(ctx context.Context, work func() error) error {
+	done := make(chan error, 1)
+	go func() { done <- Guard(work) }()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// Attempts yields at once, and then after pauses that double from first to
+// longest, until ctx ends:
+//
+//	for range wait.Attempts(ctx, time.Millisecond, time.Second) { … }
+func Attempts(ctx context.Context, first, longest time.Duration) func(yield func() bool) {
+	return func(yield func() bool) {
+		for pause := first; yield(); pause = min(2*pause, longest) {
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(pause):
+			}
+		}
+	}
+}
