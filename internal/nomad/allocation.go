@@ -1,9 +1,14 @@
 package nomad
 
 import (
+	"context"
 	"fmt"
 	"maps"
+	"net/url"
+	"strconv"
 	"strings"
+
+	"github.com/hashicorp/nomad/api"
 
 	"github.com/cnimux/cnimux/pkg/config"
 	"github.com/cnimux/cnimux/pkg/plan"
@@ -13,10 +18,13 @@ import (
 // job, which may hold secrets, is never decoded.
 type allocation struct {
 	ID, Name, Namespace, JobID, TaskGroup string
-	Job                                   struct {
-		Region, ParentID string
-		Meta             map[string]string
-		TaskGroups       []group
+	NodeID, NodeName, PreviousAllocation  string
+	DeploymentStatus                      struct{ Canary bool }
+	progress
+	Job struct {
+		Region, ParentID, Name, Type string
+		Meta                         map[string]string
+		TaskGroups                   []group
 	}
 }
 
@@ -27,6 +35,56 @@ type group struct {
 		Mode string
 		CNI  struct{ Args map[string]string }
 	}
+}
+
+// Allocation is who an allocation is, and how far it has come.
+type Allocation struct {
+	*plan.Workload
+	NodeName string
+	Status   Status
+}
+
+// Workload reads an allocation, trying again through an outage until ctx ends.
+func (c *Client) Workload(ctx context.Context, id string) (*plan.Workload, error) {
+	alloc, err := c.Allocation(ctx, id)
+	if err != nil {
+		return nil, err
+	}
+	return alloc.Workload, nil
+}
+
+// Allocation is Workload with the node's name, and a status that may be out of date.
+// Any server may answer, as a leader is not needed to know who a job is.
+func (c *Client) Allocation(ctx context.Context, id string) (*Allocation, error) {
+	alloc, err := c.readAllocation(ctx, id, true)
+	if err != nil {
+		return nil, err
+	}
+	workload, err := alloc.workload(id)
+	if err != nil {
+		return nil, err
+	}
+	return &Allocation{Workload: workload, NodeName: alloc.NodeName, Status: alloc.status()}, nil
+}
+
+func (c *Client) readAllocation(ctx context.Context, id string, stale bool) (*allocation, error) {
+	query := (&api.QueryOptions{AllowStale: stale}).WithContext(ctx)
+	var alloc allocation
+	failed := retry(ctx, ctx, func() *failure {
+		alloc = allocation{}
+		_, err := c.api.Raw().Query("/v1/allocation/"+url.PathEscape(id), &alloc, query)
+		if err == nil {
+			return nil
+		}
+		failed := c.diagnose(err)
+		// A server that lags may know neither allocation nor token, so only the leader may refuse.
+		query.AllowStale = query.AllowStale && !failed.refused
+		return failed
+	})
+	if failed != nil {
+		return nil, fmt.Errorf("reading allocation %s from Nomad at %s: %w", id, c.address, failed)
+	}
+	return &alloc, nil
 }
 
 func (a *allocation) workload(id string) (*plan.Workload, error) {
@@ -41,8 +99,11 @@ func (a *allocation) workload(id string) (*plan.Workload, error) {
 func (a *allocation) describe(g group) *plan.Workload {
 	w := &plan.Workload{
 		Region: a.Job.Region, Namespace: a.Namespace, JobID: a.JobID, Group: a.TaskGroup, AllocID: a.ID,
+		JobName: a.Job.Name, AllocName: a.Name, NodeID: a.NodeID, PreviousID: a.PreviousAllocation,
+		System: a.Job.Type == api.JobTypeSystem || a.Job.Type == api.JobTypeSysbatch, Canary: a.DeploymentStatus.Canary,
 		Meta: map[string]string{},
 	}
+	w.Index, _ = strconv.Atoi(a.index())
 	// Nomad names a job's children after it; any other claim to a parent is false.
 	if strings.HasPrefix(a.JobID, a.Job.ParentID+"/") {
 		w.ParentID = a.Job.ParentID
@@ -67,9 +128,13 @@ func (a *allocation) describe(g group) *plan.Workload {
 	return w
 }
 
+// index is cut from the name, which is job.group[index].
+func (a *allocation) index() string {
+	return strings.TrimSuffix(a.Name[strings.LastIndex(a.Name, "[")+1:], "]")
+}
+
 // interpolate fills in the one variable that a stable address needs, as the
-// API gives text as it was written. An allocation is named job.group[index].
+// API gives text as it was written.
 func (a *allocation) interpolate(text string) string {
-	index := strings.TrimSuffix(a.Name[strings.LastIndex(a.Name, "[")+1:], "]")
-	return strings.ReplaceAll(text, "${NOMAD_ALLOC_INDEX}", index)
+	return strings.ReplaceAll(text, "${NOMAD_ALLOC_INDEX}", a.index())
 }

@@ -16,14 +16,34 @@ import (
 	"github.com/cnimux/cnimux/internal/text"
 )
 
-// failure is a look-up's error in plain words.
+// Kinds of failure, for errors.Is.
+var (
+	// ErrUnavailable is a failure that may pass: no agent, no server or no leader.
+	ErrUnavailable = errors.New("no answer from Nomad")
+	// ErrDenied is a token that is missing, unknown or too weak.
+	ErrDenied = errors.New("denied by Nomad")
+	// ErrNoAllocation is the leader not knowing an allocation, whose tasks may still be running.
+	ErrNoAllocation = errors.New("no such allocation")
+)
+
+// failure is a request's error in plain words.
 type failure struct {
 	msg     string
-	passing bool // trying again may help
-	refused bool // a server said no
+	passing bool  // trying again may help
+	refused bool  // a server said no
+	kind    error // if it is not ErrUnavailable
 }
 
-func (f *failure) cni() error {
+func refusal(kind error, msg string) *failure { return &failure{refused: true, kind: kind, msg: msg} }
+
+func (f *failure) Error() string { return f.msg }
+
+func (f *failure) Is(target error) bool {
+	return target == f.kind || target == ErrUnavailable && f.passing
+}
+
+// Unwrap gives the failure its CNI code.
+func (f *failure) Unwrap() error {
 	if f.passing {
 		return types.NewError(types.ErrTryAgainLater, f.msg, "")
 	}
@@ -33,6 +53,10 @@ func (f *failure) cni() error {
 func (c *Client) diagnose(err error) *failure {
 	if reply, ok := errors.AsType[api.UnexpectedResponseError](err); ok {
 		return c.diagnoseReply(reply.StatusCode(), reply.Body())
+	}
+	if tooLong, ok := errors.AsType[*http.MaxBytesError](err); ok {
+		return &failure{msg: fmt.Sprintf("its reply is over the limit of %d MiB; make the job smaller, or check nomad.address",
+			tooLong.Limit>>20)}
 	}
 	if request, ok := errors.AsType[*url.Error](err); ok {
 		err = request.Err
@@ -58,16 +82,16 @@ func (c *Client) diagnose(err error) *failure {
 // and so does a token that may not see the allocation.
 func (c *Client) diagnoseReply(status int, body string) *failure {
 	says := func(words string) bool { return strings.Contains(strings.ToLower(body), words) }
-	denied := status == http.StatusForbidden || says("unknown allocation") || says("permission denied") || says("acl token")
+	denied := isDenial(status, body) || says("unknown allocation")
 	switch {
 	case denied && !c.hasToken:
-		return &failure{refused: true, msg: "ACLs are on and no token is set; set nomad.tokenFile to a file with a token that has read-job"}
+		return refusal(ErrDenied, "ACLs are on and no token is set; set nomad.tokenFile to a file with a token that has read-job")
 	case says("unknown allocation"):
-		return &failure{refused: true, msg: "the token may not read this job; give its policy read-job in the job's namespace"}
+		return refusal(ErrDenied, "the token may not read this job; give its policy read-job in the job's namespace")
 	case denied:
-		return &failure{refused: true, msg: "the token was rejected: it does not exist, has expired or lacks read-job; put a valid one in nomad.tokenFile"}
+		return refusal(ErrDenied, "the token was rejected: it does not exist, has expired or lacks read-job; put a valid one in nomad.tokenFile")
 	case status == http.StatusNotFound, says("uuid"):
-		return &failure{refused: true, msg: "Nomad has no such allocation; check that nomad.address is this node's own agent, and that Nomad is the runtime"}
+		return refusal(ErrNoAllocation, "Nomad has no such allocation; check that nomad.address is this node's own agent, and that Nomad is the runtime")
 	case says("https server"):
 		return &failure{msg: "it expects TLS; use https:// in nomad.address, and set nomad.caCert"}
 	case says("no cluster leader"):
@@ -76,4 +100,15 @@ func (c *Client) diagnoseReply(status int, body string) *failure {
 		return &failure{passing: true, msg: fmt.Sprintf("the agent got no answer from a server (%d %s); check the Nomad servers", status, text.Line(body, 200))}
 	}
 	return &failure{msg: fmt.Sprintf("it answered %d %s; check nomad.address", status, text.Line(body, 200))}
+}
+
+func isDenial(status int, body string) bool {
+	body = strings.ToLower(body)
+	return status == http.StatusForbidden || strings.Contains(body, "permission denied") || strings.Contains(body, "acl token")
+}
+
+// replyOf returns the status and body of a reply other than 200, or 0 if err is no reply.
+func replyOf(err error) (status int, body string) {
+	reply, _ := errors.AsType[api.UnexpectedResponseError](err)
+	return reply.StatusCode(), reply.Body()
 }

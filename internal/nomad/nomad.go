@@ -1,5 +1,5 @@
-// Package nomad reads an allocation from Nomad's API, and is the only package
-// that knows that API.
+// Package nomad is the only package that knows Nomad's API: the connection and
+// its retries, allocations, and the Variables that hold the cluster's shared state.
 package nomad
 
 import (
@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"net/url"
 	"os"
 	"strings"
@@ -14,15 +15,17 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
+	"github.com/cnimux/cnimux/internal/wait"
 	"github.com/cnimux/cnimux/pkg/config"
-	"github.com/cnimux/cnimux/pkg/plan"
 )
 
 // Client talks to one Nomad agent.
 type Client struct {
-	api      *api.Client
-	address  string // without credentials, for messages
-	hasToken bool
+	api       *api.Client
+	transport *http.Transport
+	address   string // without credentials, for messages
+	namespace string // of the shared state
+	hasToken  bool
 }
 
 // Connect reads the token and certificates afresh, so that they can be
@@ -48,12 +51,20 @@ func Connect(cfg *config.Nomad) (*Client, error) {
 			return nil, err
 		}
 	}
-	client, err := api.NewClient(settings)
-	if err != nil {
+	transport := newTransport(address)
+	if err = api.ConfigureTLS(&http.Client{Transport: transport}, tls); err != nil {
 		return nil, fmt.Errorf("setting up TLS for Nomad: %w; check nomad.caCert, nomad.clientCert and nomad.clientKey", err)
 	}
+	settings.HttpClient = &http.Client{Transport: limited{transport}}
+	client, err := api.NewClient(settings)
+	if err != nil {
+		return nil, err
+	}
 	address.User = nil
-	return &Client{api: client, address: address.String(), hasToken: settings.SecretID != ""}, nil
+	return &Client{
+		api: client, transport: transport, address: address.String(), hasToken: settings.SecretID != "",
+		namespace: cmp.Or(cfg.VariablesNamespace, config.DefaultVariablesNamespace),
+	}, nil
 }
 
 func readToken(path string) (string, error) {
@@ -69,43 +80,33 @@ func readToken(path string) (string, error) {
 }
 
 // Close drops the connection.
-func (c *Client) Close() { c.api.Close() }
+func (c *Client) Close() { c.transport.CloseIdleConnections() }
 
-// Workload reads an allocation, trying again through an outage until ctx ends.
-// Any server may answer, as a leader is not needed to know who a job is. But
-// one that lags may know neither allocation nor token, so only the leader may refuse.
-func (c *Client) Workload(ctx context.Context, id string) (*plan.Workload, error) {
-	query := (&api.QueryOptions{AllowStale: true}).WithContext(ctx)
-	var last *failure
-	refusals := 0 // in a row
-	for pause := 50 * time.Millisecond; ; pause = min(2*pause, time.Second) {
-		var alloc allocation
-		_, err := c.api.Raw().Query("/v1/allocation/"+url.PathEscape(id), &alloc, query)
-		if err == nil {
-			return alloc.workload(id)
+// Address returns the agent's URL, without credentials.
+func (c *Client) Address() string { return c.address }
+
+// retry makes a request until it succeeds, fails for good, or patience has run
+// out; the request itself ends only with ctx. It returns nil or the last failure.
+func retry(ctx, patience context.Context, request func() *failure) (last *failure) {
+	// A restarting server checks the token before it waits to be leader, so
+	// even the leader's refusal counts only when it is repeated.
+	const refusals = 3
+	for range wait.Attempts(patience, 50*time.Millisecond, time.Second) {
+		for range refusals {
+			failed := request()
+			if failed == nil {
+				return nil
+			}
+			if last == nil || ctx.Err() == nil {
+				last = failed // the deadline says less than what came before it
+			}
+			if !last.refused {
+				break
+			}
 		}
-		if last == nil || ctx.Err() == nil {
-			last = c.diagnose(err)
-		}
-		// A restarting server checks the token before it waits to be leader,
-		// so even the leader's refusal counts only when it is repeated.
-		if !last.refused {
-			refusals = 0
-		} else if refusals++; refusals < 3 {
-			query.AllowStale = false
-			continue
-		}
-		if !last.passing || !sleep(ctx, pause) {
-			return nil, fmt.Errorf("reading allocation %s from Nomad at %s: %w", id, c.address, last.cni())
+		if !last.passing {
+			break
 		}
 	}
-}
-
-func sleep(ctx context.Context, pause time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(pause):
-		return true
-	}
+	return last
 }

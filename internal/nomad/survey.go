@@ -2,7 +2,6 @@ package nomad
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/http"
 	"slices"
@@ -26,7 +25,7 @@ func (c *Client) list(ctx context.Context, path string, query api.QueryOptions) 
 
 // unlisted explains an error of list, which may take another request.
 func (c *Client) unlisted(ctx context.Context, err error) error {
-	if reply, ok := errors.AsType[api.UnexpectedResponseError](err); ok && reply.StatusCode() == http.StatusForbidden {
+	if status, _ := replyOf(err); status == http.StatusForbidden {
 		return c.denied(ctx)
 	}
 	return c.asking(c.diagnose(err))
@@ -44,7 +43,7 @@ func (c *Client) denied(ctx context.Context) error {
 }
 
 func (c *Client) asking(f *failure) error {
-	return fmt.Errorf("asking Nomad at %s: %w", c.address, f.cni())
+	return fmt.Errorf("asking Nomad at %s: %w", c.address, f)
 }
 
 // Readable returns the namespaces whose allocations the token may read, and

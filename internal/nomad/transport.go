@@ -1,0 +1,55 @@
+package nomad
+
+import (
+	"context"
+	"crypto/tls"
+	"net"
+	"net/http"
+	"net/url"
+	"time"
+)
+
+// Limits on a reply, after decompression.
+const (
+	maxReply = 16 << 20
+	maxList  = 128 << 20 // about 800,000 variables
+)
+
+// Workers is how many requests a caller should have open at once. An agent
+// takes 100 connections from one address, and the plugins need some of them.
+const Workers = 8
+
+func newTransport(address *url.URL) *http.Transport {
+	transport := &http.Transport{
+		Proxy:               http.ProxyFromEnvironment,
+		TLSClientConfig:     &tls.Config{MinVersion: tls.VersionTLS12},
+		TLSHandshakeTimeout: 10 * time.Second,
+		IdleConnTimeout:     90 * time.Second,
+		MaxIdleConnsPerHost: Workers,
+	}
+	if socket := address.Path; address.Scheme == "unix" {
+		transport.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) {
+			return new(net.Dialer).DialContext(ctx, "unix", socket)
+		}
+	}
+	return transport
+}
+
+// limited bounds every reply, an error's too. A job's author decides how long an allocation is.
+type limited struct{ http.RoundTripper }
+
+func (l limited) RoundTrip(request *http.Request) (*http.Response, error) {
+	// Without the API client's header, net/http decompresses, and so the limit comes after that.
+	request = request.Clone(request.Context())
+	request.Header.Del("Accept-Encoding")
+	response, err := l.RoundTripper.RoundTrip(request)
+	if err != nil {
+		return nil, err
+	}
+	limit := int64(maxReply)
+	if isList := request.URL.Path == "/v1/vars" || request.URL.Path == "/v1/allocations"; isList {
+		limit = maxList
+	}
+	response.Body = http.MaxBytesReader(nil, response.Body, limit)
+	return response, nil
+}
