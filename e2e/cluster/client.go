@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 
@@ -47,7 +48,7 @@ advertise {
 }
 client {
   enabled           = true
-  servers           = [%q]
+  servers           = [%s]
   network_interface = %q
   cpu_total_compute = 100000
   # Tests read the logs of allocations that have ended.
@@ -90,6 +91,14 @@ fi`
 // conflists, and start Consul, before: Nomad looks for them as it starts.
 func (c *Cluster) StartClient(options ClientOptions) *Client {
 	c.host.Helper()
+	client := c.configureClient(options)
+	client.Start()
+	c.host.Eventually("the Nomad client to be ready", Patience, client.ready)
+	return client
+}
+
+func (c *Cluster) configureClient(options ClientOptions) *Client {
+	c.host.Helper()
 	client := &Client{ClientOptions: options, cluster: c}
 	client.Name = cmp.Or(client.Name, "client")
 	c.clients[client.Name] = client
@@ -98,14 +107,16 @@ func (c *Cluster) StartClient(options ClientOptions) *Client {
 		client.Outside = c.host.Peer("outside", client.Interface, OutsideAddress+"/24")
 		c.host.Sh("ip address add %s/24 dev %s", HostAddress, client.Interface)
 	}
+	servers := c.serverList("")
+	if client.Server != "" {
+		servers = strconv.Quote(client.Server)
+	}
 	config := fmt.Sprintf(clientConfig, client.Name, client.dir()+"/data",
-		cmp.Or(client.Address, "127.0.0.1"), cmp.Or(client.Server, c.Address), client.Interface)
+		cmp.Or(client.Address, "127.0.0.1"), servers, client.Interface)
 	client.Sh("%s", hideCgroups)
 	client.write("1.hcl", agentConfig+config+c.securityConfig("client"))
 	client.write("2.hcl", versionConfig[c.Version])
 	client.write("3.hcl", client.Config)
-	client.Start()
-	c.host.Eventually("the Nomad client to be ready", Patience, client.ready)
 	return client
 }
 
@@ -120,11 +131,16 @@ func (c *Client) write(name, content string) {
 // Sh is Host.Sh under the client's prefix.
 func (c *Client) Sh(format string, args ...any) string {
 	c.cluster.host.Helper()
+	return c.cluster.host.Sh("%s", prefixed(c.Prefix, fmt.Sprintf(format, args...)))
+}
+
+// prefixed returns a script that runs another under a command prefix.
+func prefixed(prefix []string, script string) string {
 	var words []string
-	for _, word := range slices.Concat(c.Prefix, []string{"sh", "-ec", fmt.Sprintf(format, args...)}) {
+	for _, word := range slices.Concat(prefix, []string{"sh", "-ec", script}) {
 		words = append(words, rig.Quote(word))
 	}
-	return c.cluster.host.Sh("%s", strings.Join(words, " "))
+	return strings.Join(words, " ")
 }
 
 func (c *Client) ready() error {
@@ -145,9 +161,14 @@ func (c *Client) ready() error {
 func (c *Client) Start() {
 	h := c.cluster.host
 	h.Helper()
-	argv := slices.Concat(c.Prefix, []string{"env"}, c.Env, []string{c.cluster.program(), "agent", "-config", c.dir()})
-	c.Process = h.Start(argv[0], argv[1:]...)
+	c.launch()
 	h.Eventually("the Nomad client", Patience, func() error { return holds(h.Read(c.Process.Log), "started client") })
+}
+
+func (c *Client) launch() {
+	c.cluster.host.Helper()
+	argv := slices.Concat(c.Prefix, []string{"env"}, c.Env, []string{c.cluster.program(), "agent", "-config", c.dir()})
+	c.Process = c.cluster.host.Start(argv[0], argv[1:]...)
 }
 
 // Stop ends the agent as a service manager would. Its tasks keep running.

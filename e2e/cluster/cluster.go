@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"strings"
-	"syscall"
 	"time"
 
 	"github.com/hashicorp/nomad/api"
@@ -29,24 +28,25 @@ var Fixtures = []string{"program nomad " + Current, "program nomad " + Old, cons
 // Options describe a cluster. The zero value is an open one on Current.
 type Options struct {
 	Version string
-	Address string // where clients reach the server; by default loopback
+	Address string // where clients reach the first server; by default loopback
 	Secure  bool   // turn on ACLs and mTLS; the certificates are in TLSDir
+	Servers int    // by default 1; each further one has the next address
+	// Grace is how long a silent client stays ready. By default, one that a test stops never loses its allocations.
+	Grace time.Duration
 }
 
-// Cluster is a Nomad server. It and its clients end with the test.
+// Cluster is Nomad's servers. They and their clients end with the test.
 type Cluster struct {
 	Options
-	API     *api.Client // talks to the server, with every right
+	API     *api.Client // talks to a server, with every right
 	host    *rig.Host
-	server  *rig.Process
+	token   string
+	servers []*server
 	clients map[string]*Client
+	nodes   int
 }
 
-// The server keeps off port 4646, where cnimux expects the local client.
-const (
-	serverDir  = rig.Scratch + "/server"
-	serverHTTP = "127.0.0.1:5646"
-)
+const serverDir = rig.Scratch + "/server"
 
 const agentConfig = `
 disable_update_check = true
@@ -57,26 +57,7 @@ consul {
 }
 `
 
-const serverConfig = `
-name      = "server"
-data_dir  = "` + serverDir + `"
-bind_addr = %[1]q
-addresses { http = "127.0.0.1" }
-ports { http = 5646 }
-advertise {
-  http = "127.0.0.1"
-  rpc  = %[1]q
-  serf = %[1]q
-}
-server {
-  enabled          = true
-  bootstrap_expect = 1
-  # A client that a test stops must not lose its allocations.
-  heartbeat_grace = "30m"
-}
-`
-
-// Start starts a server, and puts that version's nomad command on the path.
+// Start starts the servers, and puts that version's nomad command on the path.
 func Start(h *rig.Host, options Options) *Cluster {
 	h.Helper()
 	c := &Cluster{Options: options, host: h, clients: map[string]*Client{}}
@@ -90,36 +71,19 @@ func Start(h *rig.Host, options Options) *Cluster {
 	if c.Secure {
 		c.makeCertificates()
 	}
-	h.Write(serverDir+"/agent.hcl", agentConfig+fmt.Sprintf(serverConfig, c.Address)+c.securityConfig("server"))
-	c.connect("")
+	c.configureServers()
+	c.connect(c.servers[0])
 	c.StartServer()
 	if c.Secure {
 		token, _, err := c.API.ACLTokens().Bootstrap(nil)
 		h.Must(err)
-		c.connect(token.SecretID)
+		c.token = token.SecretID
+		c.connect(c.servers[0])
 	}
 	return c
 }
 
 func (c *Cluster) program() string { return rig.Fixture("program nomad "+c.Version) + "/nomad" }
-
-// StartServer starts the server again after StopServer, with its old state.
-func (c *Cluster) StartServer() {
-	c.host.Helper()
-	first := c.server == nil
-	c.server = c.host.Start(c.program(), "agent", "-config", serverDir+"/agent.hcl")
-	// Until it has a keyring, a new server cannot sign an allocation's identity.
-	ready := "cluster leadership acquired"
-	if first {
-		ready = "initialized keyring"
-	}
-	c.host.Eventually("the Nomad server", Patience, func() error {
-		return holds(c.host.Read(c.server.Log), ready)
-	})
-}
-
-// StopServer ends the server at once, as a crash would.
-func (c *Cluster) StopServer() { c.server.Stop(syscall.SIGKILL) }
 
 const leaderlessConfig = `
 data_dir  = "` + serverDir + `/leaderless"
@@ -147,25 +111,28 @@ func (c *Cluster) StartLeaderless() string {
 
 // connect makes API, and the script behind Nomad. The variables stay out of the
 // test's own environment, which agents and so cnimux would inherit.
-func (c *Cluster) connect(token string) {
+func (c *Cluster) connect(s *server) {
 	c.host.Helper()
-	config := &api.Config{Address: "http://" + serverHTTP, SecretID: token, TLSConfig: &api.TLSConfig{}}
+	config := &api.Config{Address: "http://" + s.http, SecretID: c.token, TLSConfig: &api.TLSConfig{}}
 	if c.Secure {
-		config.Address = "https://" + serverHTTP
+		config.Address = "https://" + s.http
 		config.TLSConfig = &api.TLSConfig{CACert: CACert, ClientCert: ClientCert, ClientKey: ClientKey}
 	}
 	c.host.Write(serverDir+"/env", fmt.Sprintf(
 		"export NOMAD_ADDR=%s NOMAD_TOKEN=%s NOMAD_CACERT=%s NOMAD_CLIENT_CERT=%s NOMAD_CLIENT_KEY=%s\n",
-		config.Address, token, config.TLSConfig.CACert, config.TLSConfig.ClientCert, config.TLSConfig.ClientKey))
+		config.Address, c.token, config.TLSConfig.CACert, config.TLSConfig.ClientCert, config.TLSConfig.ClientKey))
 	var err error
 	c.API, err = api.NewClient(config)
 	c.host.Must(err)
 }
 
+// Operator begins a script on the test host that has Nomad's environment variables, with every right.
+const Operator = ". " + serverDir + "/env; "
+
 // Try runs the nomad command, with every right, on arguments formatted as by
 // Sprintf and read by the shell.
 func (c *Cluster) Try(format string, args ...any) (string, error) {
-	return c.host.Try(". %s/env; nomad %s", serverDir, fmt.Sprintf(format, args...))
+	return c.host.Try(Operator+"nomad %s", fmt.Sprintf(format, args...))
 }
 
 // Nomad is Try for a command that must succeed.
