@@ -61,14 +61,25 @@ func TestFilesAsPeopleSaveThemGiveTheSameNetwork(t *testing.T) {
 		"crlf.conflist":     strings.ReplaceAll(clean, "\n", "\r\n"),
 		"le.conflist":       inUTF16("\uFEFF"+clean, binary.LittleEndian),
 		"be.conflist":       inUTF16("\uFEFF"+clean, binary.BigEndian),
-		"bare16.conflist":   inUTF16(clean, binary.LittleEndian),
-		"latin1.conflist":   strings.Replace(clean, "é", "\xe9", 1),
 		"comments.conflist": "/* caf\xe9 */" + clean + "// the end",
 		"commas.conflist":   strings.Replace(clean, "}]", ",},],", 1),
 		"several.conflist":  strings.Replace(clean, `"cniVersion": "1.0.0"`, `"cniVersions": ["0.4.0", "1.0.0", "9.0.0"]`, 1),
 	} {
 		if c, _ := catalogOf(t, map[string]string{name: content}); found(c) != want {
 			t.Errorf("%s: got %s", name, found(c))
+		}
+	}
+}
+
+func TestAnEncodingThatWouldBeAGuessIsRefusedWithItsCause(t *testing.T) {
+	for content, want := range map[string]string{
+		inUTF16(clean, binary.LittleEndian):    "net.conflist:1:2: a zero byte, as in UTF-16 with no byte-order mark",
+		inUTF16(clean, binary.BigEndian):       "net.conflist:1:1: a zero byte, as in UTF-16 with no byte-order mark",
+		strings.Replace(clean, "é", "\xe9", 1): "net.conflist:4:42: a character that is not UTF-8",
+	} {
+		c, _ := catalogOf(t, map[string]string{"net.conflist": content})
+		if got := found(c); !strings.Contains(got, want+"; save the file as UTF-8") {
+			t.Errorf("%q: got %s", content, got)
 		}
 	}
 }

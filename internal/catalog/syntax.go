@@ -2,16 +2,18 @@ package catalog
 
 import (
 	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
+	"os"
 	"slices"
 	"strings"
-	"unicode/utf16"
+	"syscall"
 	"unicode/utf8"
 
 	"github.com/tailscale/hujson"
-	"golang.org/x/sys/unix"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 
 	"github.com/cnimux/cnimux/pkg/config"
 )
@@ -71,33 +73,34 @@ func (f *File) Repeats() (repeats []*Error) {
 	return repeats
 }
 
-// readLimited reads a regular file with four system calls, as every ADD reads
-// every file. It does not block on a FIFO, nor read a file over the limit.
+// readLimited does not block on a FIFO, nor read a file over the limit.
 func readLimited(path string) ([]byte, error) {
-	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
+	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
+		return nil, fmt.Errorf("%s: %w", path, errors.Unwrap(err))
 	}
-	defer unix.Close(fd)
-	var stat unix.Stat_t
-	if err = unix.Fstat(fd, &stat); err != nil || stat.Mode&unix.S_IFMT != unix.S_IFREG {
+	defer file.Close()
+	info, err := file.Stat()
+	switch {
+	case err != nil:
+		return nil, err
+	case !info.Mode().IsRegular():
 		return nil, fmt.Errorf("%s: not a regular file", path)
-	}
-	if stat.Size > config.MaxSize {
+	case info.Size() > config.MaxSize:
 		return nil, fmt.Errorf("%s: the file is over the limit of %d MiB", path, config.MaxSize>>20)
 	}
-	data := make([]byte, stat.Size)
-	n, err := unix.Read(fd, data)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
-	}
-	return data[:n], nil
+	return io.ReadAll(io.LimitReader(file, config.MaxSize))
 }
 
 // standardize turns what editors and people write into strict JSON.
-func (f *File) standardize() error {
+func (f *File) standardize() (err error) {
 	original := f.Text
-	f.Text = toUTF8(f.Text)
+	if f.Text, _, err = transform.Bytes(unicode.BOMOverride(unicode.UTF8.NewDecoder()), original); err != nil {
+		return fmt.Errorf("%s: %w", f.Path, err)
+	}
+	if at := bytes.IndexByte(f.Text, 0); at >= 0 {
+		return f.errorAtOffset(at, "a zero byte, as in UTF-16 with no byte-order mark; save the file as UTF-8")
+	}
 	if bytes.Count(f.Text, []byte("["))+bytes.Count(f.Text, []byte("{")) > maxBrackets {
 		return &Error{f.Path, 1, 1, "not valid JSON, and too large to mend; run it through a JSON checker"}
 	}
@@ -113,35 +116,10 @@ func (f *File) standardize() error {
 		return fault
 	}
 	f.Text = strict[:len(strict)-1]
+	// The decoder marks what it cannot read. In a comment that did no harm, and is gone.
+	if at := bytes.IndexRune(f.Text, utf8.RuneError); at >= 0 {
+		return f.errorAtOffset(at, "a character that is not UTF-8; save the file as UTF-8")
+	}
 	f.Lax = !bytes.Equal(f.Text, original)
 	return nil
-}
-
-// toUTF8 decodes UTF-16, which JSON's ASCII first character gives away even
-// without a byte-order mark, and takes stray bytes as Latin-1.
-func toUTF8(data []byte) []byte {
-	var order binary.ByteOrder
-	switch {
-	case len(data) < 2:
-	case data[0] == 0xFF && data[1] == 0xFE, data[1] == 0:
-		order = binary.LittleEndian
-	case data[0] == 0xFE && data[1] == 0xFF, data[0] == 0:
-		order = binary.BigEndian
-	}
-	if order != nil {
-		units := make([]uint16, len(data)/2)
-		for i := range units {
-			units[i] = order.Uint16(data[2*i:])
-		}
-		data = []byte(string(utf16.Decode(units)))
-	}
-	out := make([]byte, 0, len(data))
-	for len(data) > 0 {
-		r, size := utf8.DecodeRune(data)
-		if r == utf8.RuneError && size == 1 {
-			r = rune(data[0])
-		}
-		out, data = utf8.AppendRune(out, r), data[size:]
-	}
-	return bytes.TrimLeft(out, "\uFEFF")
 }
