@@ -1,0 +1,62 @@
+//go:build docker
+
+package docker
+
+import (
+	"testing"
+
+	"github.com/cnimux/cnimux/e2e/cluster"
+	"github.com/cnimux/cnimux/e2e/rig"
+)
+
+func TestJobsOnADockerHost(t *testing.T) {
+	onSite(t, cluster.DockerOptions{}, func(h *rig.Host, s *site) {
+		before := h.SnapshotNetwork()
+
+		h.Step("a container gets two networks and a mapped port", func() {
+			alloc := s.serve("web", network(""))
+			h.Equal("links", alloc.Links(), "[eth0 eth1]")
+			s.isAttached(alloc)
+			h.Contains(h.Seen("ADD")[0].Netns, "/docker/netns/")
+			h.Contains(h.Sh("cnimuxctl list"), "whole")
+			h.Equal("gc", h.Sh("cnimuxctl gc"), "nothing to undo")
+			s.stop(alloc)
+			before.Restored()
+		})
+
+		h.Step("so does a task of the exec driver", func() {
+			alloc := s.Run(cluster.Spec("exec", network(""), cluster.ExecTask("serve", "exec probe serve :8080")))
+			alloc.AwaitLog("serve", "listening")
+			s.isAttached(alloc)
+			alloc.Job.Stop()
+			before.Restored()
+		})
+
+		h.Step("a container resolves names through a network's DNS server", func() {
+			h.Network("named", `{"type": "macvlan", "master": "lan0",
+				"ipam": {"type": "host-local", "subnet": "10.30.0.0/24"},
+				"dns": {"nameservers": ["`+lanPeer+`"], "search": ["lan.test"]}}`)
+			s.lan.Serve(9000)
+			s.lan.Start("dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts",
+				"--local=/test/", "--host-record=db.lan.test,"+lanPeer)
+			alloc := s.serve("resolver", network("named"))
+			var source string
+			h.Eventually("a connection by name", cluster.Patience, func() (err error) {
+				source, err = s.docker.Try("docker exec serve-%s probe dial db:9000", alloc.ID)
+				return err
+			})
+			h.Equal("source on the LAN", source, alloc.Addresses("eth2")[0])
+			s.stop(alloc)
+			before.Restored()
+		})
+
+		h.Step("the payments example passes traffic under Docker's firewall", func() {
+			first, second := s.serve("first", network("payments")), s.serve("second", network("payments"))
+			source := first.Reach(second.Addresses("eth2")[0] + ":8080")
+			h.Equal("source on payments", source, first.Addresses("eth2")[0])
+			h.Contains(source, onPayments)
+			s.stop(first, second)
+			before.Restored()
+		})
+	})
+}
