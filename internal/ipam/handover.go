@@ -1,0 +1,133 @@
+package ipam
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/cnimux/cnimux/internal/nomad"
+	"github.com/cnimux/cnimux/internal/wait"
+)
+
+// This file leases one particular address: one that was asked for, or an instance's own.
+
+// leaseParticular returns the zero address if any will do.
+func (a *adder) leaseParticular(ctx context.Context, set rangeSet, pointer *nomad.Variable) (netip.Addr, error) {
+	if set.requested.IsValid() {
+		return set.requested, a.take(ctx, set, set.requested)
+	}
+	if pointer == nil {
+		return netip.Addr{}, nil
+	}
+	for _, address := range pointedTo(pointer) {
+		if !set.usable.contains(address) {
+			continue
+		}
+		if err := a.take(ctx, set, address); !errors.Is(err, errNotSticky) {
+			return address, err
+		}
+	}
+	return netip.Addr{}, nil
+}
+
+// errNotSticky is an address that has been freed since an instance had it.
+var errNotSticky = errors.New("the address is no longer the instance's")
+
+// take gets an address with one check-and-set, once the rules allow it.
+func (a *adder) take(ctx context.Context, set rangeSet, address netip.Addr) error {
+	waiting, cancel := context.WithTimeout(ctx, a.handover)
+	defer cancel()
+	var last error
+	for range wait.Attempts(waiting, 50*time.Millisecond, 400*time.Millisecond) {
+		s, err := a.observe(ctx, address, set.requested.IsValid())
+		if err != nil {
+			return err
+		}
+		switch s.decide() {
+		case refuse:
+			return refusal(s.explain(address.String()))
+		case await:
+			last = tryAgain(s.explain(address.String()))
+			a.releaseFinished(waiting)
+		case takeOver:
+			if last = a.claim(ctx, set, address, s.lease); !isConflict(last) {
+				return last
+			}
+		}
+	}
+	return last
+}
+
+func (a *adder) observe(ctx context.Context, address netip.Addr, requested bool) (s situation, err error) {
+	s = situation{asker: a.note.holder, failover: a.cfg.Failover}
+	if s.lease, err = a.cluster.lease(ctx, a.cfg.Pool, address); err != nil {
+		return s, err
+	}
+	isAnothers := s.lease != nil && s.lease.state != unreadable && s.lease.Instance != s.asker.Instance
+	switch {
+	case !requested && (s.lease == nil || isAnothers):
+		return s, errNotSticky
+	case s.lease == nil:
+		// In a store that has been wiped, every address looks free.
+		if _, err = a.cluster.store.Page(ctx, leasePath(a.cfg.Pool, address), 1); err != nil {
+			return s, err
+		}
+	}
+	// A holder that the token may not see has no status, and so keeps its address.
+	if s.status, err = a.cluster.holderStatus(ctx, s.lease); err != nil && !errors.Is(err, nomad.ErrDenied) {
+		return s, err
+	}
+	if s.now = time.Now(); !s.needsProbe() {
+		return s, nil
+	}
+	s.answer, err = a.link.Probe(ctx, address)
+	return s, err
+}
+
+// releaseFinished does the DEL of this node's finished allocations early. Nomad
+// holds those back until this ADD returns, and the awaited holder may be among
+// them, or be held back in turn by an ADD on its node that awaits one of them.
+func (a *adder) releaseFinished(ctx context.Context) {
+	if a.nodeID == "" || ctx.Err() != nil {
+		return
+	}
+	finished, _ := a.cluster.FinishedOn(ctx, a.nodeID) // without an answer, the wait just runs out
+	_ = a.ledger.retireWhere(func(n *note) bool { return n.isAllocation() && finished[n.Container] })
+	a.deliver(ctx)
+}
+
+func (a *adder) readPointer(ctx context.Context) (*nomad.Variable, error) {
+	if a.note.Instance == "" {
+		return nil, nil
+	}
+	pointer, err := a.cluster.store.Get(ctx, pointerPath(a.cfg.Pool, a.note.Instance))
+	if pointer != nil && pointer.Items["format"] != leaseFormat {
+		return nil, refusal(fmt.Sprintf("variable %s has a format that this version cannot read; upgrade this node", pointer.Path))
+	}
+	return pointer, err
+}
+
+// writePointer comes after the leases, so that a collector never sees it lead nowhere while it is needed.
+func (a *adder) writePointer(ctx context.Context, old *nomad.Variable, addresses []netip.Addr) error {
+	n := a.note
+	anyFresh := slices.ContainsFunc(n.Tried, func(try attempt) bool { return try.Fresh })
+	if n.Instance == "" || old != nil && !anyFresh && slices.Equal(pointedTo(old), addresses) {
+		return nil
+	}
+	var index uint64
+	if old != nil {
+		index = old.Index
+	}
+	_, err := a.cluster.store.Put(ctx, pointerPath(n.Pool, n.Instance), index, pointerItems(n.holder, addresses))
+	conflict, lost := errors.AsType[*nomad.Conflict](err)
+	switch {
+	case lost && conflict.Current == nil && old != nil:
+		return a.writePointer(ctx, nil, addresses) // it has just been collected
+	case lost:
+		return tryAgain("another allocation of this instance took a sticky address at the same moment; try again")
+	}
+	return err
+}

@@ -1,0 +1,158 @@
+package ipam
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/cnimux/cnimux/internal/ipam/link"
+	"github.com/cnimux/cnimux/internal/nomad"
+	"github.com/cnimux/cnimux/pkg/plan"
+)
+
+// This file says who may take an address and when one is freed. It does no I/O.
+// A leaked address is a nuisance and one given twice is an outage: in doubt, it keeps.
+
+// fate is what is to be done with a lease.
+type fate string
+
+const (
+	keep fate = "keep"
+	park fate = "park" // it waits for its instance
+	free fate = "free"
+)
+
+// DefaultGrace is how long an allocation must have been finished before anyone
+// but its node frees its address.
+const DefaultGrace = 5 * time.Minute
+
+// collect is the fate of any lease, given what the leader says of its holder.
+func collect(l *lease, status nomad.Status, now time.Time, grace time.Duration) fate {
+	proven := l.state == held && l.isAllocation() && status.Phase == nomad.Finished && now.Sub(status.Changed) >= grace
+	switch {
+	case proven && l.Instance != "":
+		return park
+	case proven, l.state == waiting && now.Sub(l.modified) >= l.keepFor:
+		return free
+	}
+	return keep
+}
+
+// giveUp is the fate of a lease, which may be nil, when a node is done with a
+// claim. unused says that the claim made the lease, and no task ever had it.
+func giveUp(l *lease, claim string, unused bool) fate {
+	switch {
+	case l == nil || l.Claim != claim || l.state != held:
+		return keep
+	case l.Instance != "" && !unused:
+		return park
+	}
+	return free
+}
+
+// mayRun reports whether a task may be using a lease.
+func mayRun(l *lease, status nomad.Status) bool {
+	return l.state != waiting && status.Phase != nomad.Finished
+}
+
+// verdict is the answer to an ADD that needs one particular address.
+type verdict string
+
+const (
+	refuse   verdict = "refuse"
+	await    verdict = "await" // its holder is on the way out
+	takeOver verdict = "take"
+)
+
+// settling is how long a finished holder's node is given to remove the
+// interface, where no probe can show that it has.
+const settling = 5 * time.Second
+
+// situation is all that a handover depends on.
+type situation struct {
+	lease    *lease       // nil if the address is free
+	status   nomad.Status // of the lease's holder
+	asker    holder
+	failover bool
+	answer   link.Answer
+	now      time.Time
+}
+
+func (s situation) decide() verdict {
+	l, silent, answered := s.lease, s.answer == link.Silent, s.answer == link.Answered
+	switch {
+	case l == nil, s.askerHoldsIt():
+		return either(!answered, refuse)
+	case l.state == unreadable, l.Instance != "" && l.Instance != s.asker.Instance:
+		return refuse
+	case l.state == waiting:
+		return either(!answered, refuse)
+	}
+	switch s.status.Phase {
+	case nomad.Finished:
+		return either(silent || !answered && s.now.Sub(s.status.Changed) >= settling, await)
+	case nomad.Lost:
+		return either(s.failover && l.Instance != "" && silent, refuse)
+	case nomad.Stopping, nomad.Forgotten:
+		return await
+	}
+	return refuse
+}
+
+func either(take bool, otherwise verdict) verdict {
+	if take {
+		return takeOver
+	}
+	return otherwise
+}
+
+// askerHoldsIt is true when a node has lost its notes. Only an allocation's id is unique in the cluster.
+func (s situation) askerHoldsIt() bool {
+	return s.lease.isAllocation() && s.asker.isAllocation() && s.lease.sameAttachment(s.asker)
+}
+
+// needsProbe reports whether a silent link would let the asker have the address.
+func (s situation) needsProbe() bool {
+	s.answer = link.Silent
+	return s.decide() == takeOver
+}
+
+// explain says why the asker cannot have the address, and the fix. The job's
+// author reads it, so it gives nothing of another namespace but the holder's id.
+func (s situation) explain(address string) string {
+	l := s.lease
+	release := "cnimuxctl ipam release " + address
+	switch {
+	case l != nil && l.state == unreadable:
+		return address + " has a lease that this version cannot read; upgrade this node"
+	case l == nil, s.answer == link.Answered && (l.state == waiting || s.askerHoldsIt()):
+		return address + " is in use by a machine on the link that has no lease for it; stop that machine, or use another address"
+	case !l.isAllocation():
+		return fmt.Sprintf("%s is held by container %s; remove that, or ask for another address", address, l.Container)
+	}
+	who := "allocation " + l.Container
+	if s.asker.isAllocation() && s.asker.Namespace == l.Namespace {
+		who += fmt.Sprintf(" (job %q on %s)", l.Job, l.Node)
+	}
+	heldBy := address + " is held by " + who
+	switch phase := s.status.Phase; {
+	case l.state == waiting:
+		return fmt.Sprintf("%s is kept for the successor of %s; ask for another address, or run %s", address, who, release)
+	case l.Instance != s.asker.Instance && l.Instance != "", phase == nomad.Running, phase == "":
+		return heldBy + "; stop that first, or ask for another address"
+	case s.answer == link.Answered:
+		return heldBy + ", which still answers on the link; it passes on once that node has removed it"
+	case phase == nomad.Lost, phase == nomad.Forgotten:
+		return fmt.Sprintf("%s, which Nomad has lost track of and may still run; if it surely does not, run %s --force", heldBy, release)
+	}
+	return heldBy + ", which is still stopping; try again, or shorten its kill_timeout and shutdown_delay"
+}
+
+// instanceOf names what a sticky address belongs to. repeat counts an
+// allocation's earlier attachments to the same network.
+func instanceOf(w *plan.Workload, network string, repeat int) string {
+	which := fmt.Sprint(w.Index)
+	if w.System {
+		which = w.NodeID
+	}
+	return fmt.Sprintf("%q %q %q %q %s %s %d", w.Region, w.Namespace, w.JobID, w.Group, which, network, repeat)
+}

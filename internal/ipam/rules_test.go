@@ -1,0 +1,141 @@
+package ipam
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/cnimux/cnimux/internal/ipam/link"
+	"github.com/cnimux/cnimux/internal/nomad"
+	"github.com/cnimux/cnimux/pkg/plan"
+)
+
+var now = time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
+
+func allocation(id, namespace, instance string) holder {
+	return holder{
+		Claim: "claim-" + id, Container: id, Network: "n", Interface: "eth0",
+		Node: "node-of-" + id, Namespace: namespace, Job: "job-of-" + id, Instance: instance,
+	}
+}
+
+func since(phase nomad.Phase, ago time.Duration) nomad.Status {
+	return nomad.Status{Phase: phase, Changed: now.Add(-ago)}
+}
+
+func TestHandover(t *testing.T) {
+	ours, anothers := allocation("old", "prod", "db0"), allocation("old", "prod", "db1")
+	holding := func(h holder) *lease { return &lease{holder: h, state: held} }
+	for name, test := range map[string]struct {
+		situation
+		want verdict
+		says string
+	}{
+		"free":              {situation{}, takeOver, ""},
+		"a squatter":        {situation{answer: link.Answered}, refuse, "a machine on the link that has no lease"},
+		"waiting for us":    {situation{lease: &lease{holder: ours, state: waiting}}, takeOver, ""},
+		"waiting, answered": {situation{lease: &lease{holder: ours, state: waiting}, answer: link.Answered}, refuse, "a machine on the link"},
+		"waiting for another": {
+			situation{lease: &lease{holder: anothers, state: waiting}}, refuse, "kept for the successor of allocation old"},
+		"another's, finished": {
+			situation{lease: holding(anothers), status: since(nomad.Finished, time.Hour), answer: link.Silent}, refuse, "ask for another"},
+		"a later format": {situation{lease: &lease{state: unreadable}, answer: link.Silent}, refuse, "upgrade this node"},
+		"running": {
+			situation{lease: holding(ours), status: since(nomad.Running, 0), failover: true, answer: link.Silent},
+			refuse, `held by allocation old (job "job-of-old" on node-of-old); stop that first`},
+		"stopping":         {situation{lease: holding(ours), status: since(nomad.Stopping, time.Hour), answer: link.Silent}, await, "still stopping"},
+		"finished, silent": {situation{lease: holding(ours), status: since(nomad.Finished, 0), answer: link.Silent}, takeOver, ""},
+		"finished, answered": {
+			situation{lease: holding(ours), status: since(nomad.Finished, time.Hour), answer: link.Answered}, await, "still answers"},
+		"just finished, unasked": {situation{lease: holding(ours), status: since(nomad.Finished, time.Second)}, await, ""},
+		"long finished, unasked": {situation{lease: holding(ours), status: since(nomad.Finished, settling)}, takeOver, ""},
+		"lost":                   {situation{lease: holding(ours), status: since(nomad.Lost, time.Hour), answer: link.Silent}, refuse, "--force"},
+		"failover, silent":       {situation{lease: holding(ours), status: since(nomad.Lost, 0), failover: true, answer: link.Silent}, takeOver, ""},
+		"failover, unasked":      {situation{lease: holding(ours), status: since(nomad.Lost, 0), failover: true}, refuse, "may still run"},
+		"failover, answered": {
+			situation{lease: holding(ours), status: since(nomad.Lost, 0), failover: true, answer: link.Answered}, refuse, "still answers"},
+		"failover, not sticky": {
+			situation{lease: holding(allocation("old", "prod", "")), status: since(nomad.Lost, 0), failover: true, answer: link.Silent}, refuse, ""},
+		"forgotten": {
+			situation{lease: holding(ours), status: since(nomad.Forgotten, 0), failover: true, answer: link.Silent}, await, "--force"},
+		"our own, notes lost": {situation{lease: holding(allocation("new", "prod", "db0")), status: since(nomad.Running, 0)}, takeOver, ""},
+		"a container of our name": {
+			situation{lease: holding(holder{Container: "new", Network: "n", Interface: "eth0"})}, refuse, "held by container new"},
+	} {
+		s := test.situation
+		s.asker, s.now = allocation("new", "prod", "db0"), now
+		if got := s.decide(); got != test.want || got != takeOver && !strings.Contains(s.explain("A"), test.says) {
+			t.Errorf("%s: %s, %q; want %s, %q", name, got, s.explain("A"), test.want, test.says)
+		}
+	}
+}
+
+func pick[T any](random *rand.Rand, items ...T) T { return items[random.IntN(len(items))] }
+
+// anySituation has a holder other than the asker.
+func anySituation(random *rand.Rand) situation {
+	ago := func() time.Duration {
+		return pick(random, -time.Hour, 0, time.Second, time.Minute, DefaultGrace, 1000*time.Hour)
+	}
+	l := &lease{holder: allocation("old", pick(random, "prod", "secret"), pick(random, "", "db0", "db1")), keepFor: time.Hour}
+	l.state, l.modified = pick(random, held, held, waiting, unreadable), now.Add(-ago())
+	s := situation{
+		lease: l, asker: allocation("new", "prod", pick(random, "", "db0")), now: now,
+		failover: random.IntN(2) == 0, answer: pick(random, link.Unasked, link.Silent, link.Answered),
+		status: since(pick(random, "", nomad.Running, nomad.Stopping, nomad.Finished, nomad.Lost, nomad.Forgotten), ago()),
+	}
+	if random.IntN(5) == 0 {
+		l.Job, l.Namespace, s.status = "", "", nomad.Status{}
+	}
+	return s
+}
+
+func TestNoAddressIsTakenOrFreedWithoutProof(t *testing.T) {
+	seen := map[string]int{}
+	for seed := range 20_000 {
+		s := anySituation(seeded(seed))
+		l, taken, collected := s.lease, s.decide() == takeOver, collect(s.lease, s.status, now, DefaultGrace)
+		isOver := l.state == waiting || l.state == held && s.status.Phase == nomad.Finished
+		failsOver := s.failover && l.state == held && s.status.Phase == nomad.Lost && s.answer == link.Silent && l.Instance != ""
+		for property, holds := range map[string]bool{
+			"taken only from a holder that is over, or by failover": !taken || isOver || failsOver,
+			"never taken while it answers":                          !taken || s.answer != link.Answered,
+			"never taken unprobed where a probe was possible":       !taken || s.needsProbe(),
+			"a sticky address passes only to its instance":          !taken || l.Instance == "" || l.Instance == s.asker.Instance,
+			"collected only from a holder that is over":             collected == keep || isOver && !mayRun(l, s.status),
+			"a held one only after the grace":                       collected == keep || l.state != held || now.Sub(s.status.Changed) >= DefaultGrace,
+			"a sticky one is freed only after keepFor":              collected != free || l.Instance == "" || l.state == waiting && now.Sub(l.modified) >= l.keepFor,
+			"what is over is collected in the end":                  !isOver || collect(l, s.status, now.Add(3*time.Hour), DefaultGrace) != keep,
+			"another's claim frees nothing":                         giveUp(l, s.asker.Claim, seed%2 == 0) == keep,
+			"its own claim always ends it":                          l.state != held || giveUp(l, l.Claim, false) != keep,
+			"a sticky address that was used outlives DEL":           l.Instance == "" || giveUp(l, l.Claim, false) != free,
+			"a refusal names no other namespace's job or node":      l.Namespace == "prod" || !strings.Contains(s.explain("A"), "-of-old"),
+		} {
+			if !holds {
+				t.Fatalf("seed %d: not so: %s\n%+v\n%+v", seed, property, s, *l)
+			}
+		}
+		seen[string(s.decide())]++
+		seen[string(collected)]++
+	}
+	if len(seen) != 6 {
+		t.Errorf("not every verdict and fate came up: %v", seen)
+	}
+}
+
+func TestInstancesAreToldApart(t *testing.T) {
+	names := map[string]bool{}
+	workloads := []plan.Workload{
+		{}, {Region: "a"}, {Namespace: "a"}, {JobID: "a"}, {Group: "a"}, {Index: 1}, {JobID: `a" "b`}, {JobID: "a", Group: `b" "`},
+		{System: true, NodeID: "a"}, {System: true, NodeID: "b"},
+	}
+	for _, w := range workloads {
+		names[instanceOf(&w, "n", 0)], names[instanceOf(&w, "n", 1)], names[instanceOf(&w, "m", 0)] = true, true, true
+	}
+	moved := &plan.Workload{NodeID: "elsewhere", AllocID: "next", JobName: "renamed"}
+	if len(names) != 3*len(workloads) || !names[instanceOf(moved, "n", 0)] {
+		t.Error(fmt.Sprint(names))
+	}
+}

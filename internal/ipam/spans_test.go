@@ -1,0 +1,112 @@
+package ipam
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"testing"
+)
+
+func seeded(seed int) *rand.Rand { return rand.New(rand.NewPCG(uint64(seed), 0)) }
+
+// universes are small enough to walk, and lie where arithmetic carries or runs out.
+var universes = []string{"10.0.0.224", "0.0.0.0", "255.255.255.192", "fd00::ffff:ffff:ffff:ffe0", "ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffc0"}
+
+const universeSize = 64
+
+func walk(from string) (all []netip.Addr) {
+	for address := netip.MustParseAddr(from); len(all) < universeSize; address = address.Next() {
+		all = append(all, address)
+	}
+	return all
+}
+
+func among(all []netip.Addr, s spans) []netip.Addr {
+	return slices.DeleteFunc(slices.Clone(all), func(address netip.Addr) bool { return !s.contains(address) })
+}
+
+func randomSpans(all []netip.Addr, random *rand.Rand) (disjoint spans, overlapping []span) {
+	cuts := random.Perm(len(all))[:2*(1+random.IntN(4))]
+	slices.Sort(cuts)
+	for pair := range slices.Chunk(cuts, 2) {
+		disjoint = append(disjoint, span{all[pair[0]], all[pair[1]]})
+	}
+	for range random.IntN(6) {
+		first := random.IntN(len(all))
+		overlapping = append(overlapping, span{all[first], all[min(len(all)-1, first+random.IntN(20))]})
+	}
+	return disjoint, append(overlapping, spanOf(netip.MustParsePrefix("192.0.2.0/24")), spanOf(netip.MustParsePrefix("2001:db8::/32")))
+}
+
+func TestAPoolFillsToItsLastAddressAndGivesNoneTwice(t *testing.T) {
+	for seed := range 500 {
+		random, all := seeded(seed), walk(universes[seed%len(universes)])
+		bounds, holes := randomSpans(all, random)
+		want := slices.DeleteFunc(among(all, bounds), spans(holes).contains)
+		usable := bounds.without(holes)
+		var given []netip.Addr
+		for address, found := usable.choose(nil, random); found && len(given) <= len(all); address, found = usable.choose(given, random) {
+			given = append(given, address)
+		}
+		if slices.SortFunc(given, netip.Addr.Compare); !slices.Equal(given, want) || usable.size().Int64() != int64(len(want)) {
+			t.Fatalf("seed %d: %s without %s, of size %d:\n got %v\nwant %v", seed, bounds, spans(holes), usable.size(), given, want)
+		}
+	}
+}
+
+func TestAStretchIsThatManyAddressesInARow(t *testing.T) {
+	for seed := range 500 {
+		random, all := seeded(seed), walk(universes[seed%len(universes)])
+		usable, _ := randomSpans(all, random)
+		count, whole := 1+random.IntN(40), among(all, usable)
+		part := among(all, usable.stretch(int64(count), random))
+		from := slices.Index(whole, part[0])
+		if len(part) != min(count, len(whole)) || !slices.Equal(part, whole[from:from+len(part)]) {
+			t.Fatalf("seed %d: %d of %s gave %v", seed, count, usable, part)
+		}
+	}
+}
+
+func TestAHugeRangeIsNotWalkedAndIsUsedAllOver(t *testing.T) {
+	for _, prefix := range []string{"fd00::/64", "::/0"} {
+		whole := netip.MustParsePrefix(prefix)
+		upper := spanOf(netip.PrefixFrom(spanOf(whole).last, whole.Bits()+1))
+		random, high := seeded(1), 0
+		for range 1000 {
+			address, _ := spans{spanOf(whole)}.choose(nil, random)
+			if !whole.Contains(address) {
+				t.Fatalf("%s is not in %s", address, whole)
+			}
+			if upper.contains(address) {
+				high++
+			}
+		}
+		if high < 450 || high > 550 {
+			t.Errorf("%d of 1000 are in the upper half of %s", high, whole)
+		}
+	}
+}
+
+func TestPathsSortAsAddressesDoAndLeadBack(t *testing.T) {
+	for _, from := range universes {
+		var paths []string
+		for _, address := range walk(from) {
+			paths = append(paths, leasePath("a.b", address))
+			if pool, back := parseLeasePath(paths[len(paths)-1]); pool != "a.b" || back != address {
+				t.Errorf("%s came back as %s in %s", address, back, pool)
+			}
+		}
+		if !slices.IsSorted(paths) {
+			t.Errorf("out of order: %v", paths)
+		}
+	}
+	for _, path := range []string{"ipam/~marker", pointerPath("a", "b"), "ipam/a/10-0-0-1", "ipam/a/999-000-000-001", "ipam/a/fd00--1"} {
+		if _, address := parseLeasePath(path); address.IsValid() {
+			t.Errorf("%s is taken for %s", path, address)
+		}
+	}
+	if longest := leasePath(fmt.Sprintf("%0*d", maxPoolName, 0), netip.IPv6Loopback()); len(longest) > 128 {
+		t.Errorf("Nomad takes no path as long as %s", longest)
+	}
+}
