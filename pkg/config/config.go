@@ -21,6 +21,8 @@ const (
 	Type = "cnimux"
 	// NomadBridge is the built-in network that shares Nomad's own bridge.
 	NomadBridge = "nomad-bridge"
+	// StableMAC, as an entry's MAC, asks for one that is derived from the instance and the network.
+	StableMAC = "stable"
 	// DefaultStateDir is where records are kept unless stateDir says otherwise.
 	DefaultStateDir = "/var/lib/cni/cnimux"
 	// DefaultVariablesNamespace is the Nomad namespace of the shared state unless "nomad" names another.
@@ -47,6 +49,9 @@ type Config struct {
 	Bridge     Bridge        `json:"bridge"`
 	LogLevel   string        `json:"logLevel"`
 	LogFile    string        `json:"logFile"`
+	JobArgs    []string      `json:"jobArgs"`  // globs of the job's arguments that may reach the operator's networks; nil means all
+	AllocDir   []string      `json:"allocDir"` // where Nomad keeps allocations; nil means its usual places
+	UDPReplies bool          `json:"udpReplies"`
 
 	// The keys of every plugin, most of which the runtime adds.
 	Name          string                     `json:"name"`
@@ -69,6 +74,10 @@ type Entry struct {
 	MAC          string            `json:"mac"`
 	Args         map[string]string `json:"args"`
 	Optional     bool              `json:"optional"`
+	HostAccess   bool              `json:"hostAccess"`
+	Ports        bool              `json:"ports"`
+	DNS          *bool             `json:"dns"`
+	StrictRoutes bool              `json:"strictRoutes"`
 }
 
 // Selectable lets jobs add the networks whose names match a glob.
@@ -76,6 +85,7 @@ type Selectable struct {
 	Name       string   `json:"name"`
 	Namespaces []string `json:"namespaces"` // globs; nil means any namespace
 	Allow      []string `json:"allow"`      // the entry keys that a job may set
+	Jobs       []string `json:"jobs"`       // globs of job ids; nil means any job
 }
 
 // Nomad says how to read an allocation. Empty fields fall back on Nomad's own

@@ -29,7 +29,13 @@ func TestParseFillsInDefaults(t *testing.T) {
 
 // badConfigs gives keys with one fault each, and words of the error.
 var badConfigs = map[string]string{
-	`"networks": ["a"], "nomad": {"variablesNamespace": "*"}`: `must be the name of a Nomad namespace`,
+	`"networks": ["a"], "nomad": {"variablesNamespace": "*"}`:                  `must be the name of a Nomad namespace`,
+	`"networks": [{"name": "a", "mac": "01:00:5e:00:00:01"}]`:                  `is a multicast MAC`,
+	`"networks": [{"name": "a", "mac": "00:00:00:00:00:00"}]`:                  `is the zero MAC`,
+	`"networks": [{"name": "a", "ports": true}, {"name": "b", "ports": true}]`: `ports is claimed by both`,
+	`"networks": ["a"], "jobArgs": ["[a"]`:                                     `not a valid glob`,
+	`"networks": ["a"], "allocDir": "alloc"`:                                   `absolute path`,
+	`"selectable": [{"name": "a", "jobs": []}]`:                                `name a job`,
 	`"networks": []`:       `networks: no network is listed`,
 	`"networks": "a"`:      `networks: must be a list`,
 	`"Networks": ["a"]`:    `did you mean "networks"?`,

@@ -65,7 +65,8 @@ func TestTheSchemaHasTheParsersKeys(t *testing.T) {
 
 func TestTheSchemaRefusesWhatTheParserDoes(t *testing.T) {
 	validate := bySchema(t)
-	beyondASchema := []string{"cannot be optional", "not an address", "not a valid glob", "no host bits", `defaultRoute is claimed by both "a" and "b"`}
+	beyondASchema := []string{"cannot be optional", "not an address", "not a valid glob", "no host bits",
+		`defaultRoute is claimed by both "a" and "b"`, "ports is claimed by both", "is a multicast MAC", "is the zero MAC"}
 	for keys, fault := range badConfigs {
 		if validate("{"+keys+"}") == nil && !slices.Contains(beyondASchema, fault) {
 			t.Errorf("the schema accepts %s", keys)
@@ -76,7 +77,9 @@ func TestTheSchemaRefusesWhatTheParserDoes(t *testing.T) {
 func TestTheSchemaAndTheParserAcceptTheExamples(t *testing.T) {
 	configs := []string{`{"type": "cnimux", "confDir": "/a", "stateDir": "/b", "timeout": "1m30s", "parallel": true, "logLevel": "debug", "logFile": "/c",
 		"networks": [{"name": "a", "plugins": [{"type": "b"}], "cniVersion": "0.4.0", "interface": "c", "primary": true, "defaultRoute": false,
-			"routes": "10.0.0.0/8", "ips": ["fd00::1/64"], "mac": "02:00:00:00:00:01", "args": {"A": "b"}, "optional": false}],
+			"routes": "10.0.0.0/8", "ips": ["fd00::1/64"], "mac": "02:00:00:00:00:01", "args": {"A": "b"}, "optional": false},
+			{"name": "b", "mac": "stable", "hostAccess": true, "ports": true, "dns": false, "strictRoutes": true}],
+		"jobArgs": [], "allocDir": ["/a"], "udpReplies": true,
 		"selectable": ["a", {"name": "*", "namespaces": ["p*"], "allow": ["ips"]}], "cni.dev/x": 1,
 		"nomad": {"address": "unix:///s", "tokenFile": "/t", "caCert": "/ca", "clientCert": "/c", "clientKey": "/k", "tlsServerName": "n", "meta": ["*"]},
 		"cilium": {"socket": "/s", "cluster": "c", "labels": "off"},

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"fmt"
 	"maps"
 	"net"
 	"net/netip"
@@ -15,7 +16,7 @@ import (
 )
 
 // restricted are the entry keys that a job may set only where allow lists them.
-var restricted = []string{"ips", "mac", "defaultRoute", "routes", "args"}
+var restricted = []string{"ips", "mac", "defaultRoute", "routes", "args", "hostAccess", "ports"}
 
 func (f *faults) checkConfig(c *Config) {
 	f.checkEntries(place{"networks"}, c.Networks)
@@ -25,6 +26,10 @@ func (f *faults) checkConfig(c *Config) {
 	for i, dir := range c.ConfDir {
 		f.checkPath(place{"confDir"}.to(i), dir)
 	}
+	for i, dir := range c.AllocDir {
+		f.checkPath(place{"allocDir"}.to(i), dir)
+	}
+	f.checkGlobs(place{"jobArgs"}, c.JobArgs...)
 	f.checkPath(place{"stateDir"}, c.StateDir)
 	f.checkPath(place{"logFile"}, c.LogFile)
 	f.checkChoice(place{"logLevel"}, c.LogLevel, "debug", "info", "warn", "error")
@@ -57,6 +62,9 @@ func (f *faults) checkEntries(at place, entries []Entry) {
 		if e.DefaultRoute != nil && *e.DefaultRoute {
 			claim(at.to("defaultRoute"), "defaultRoute", e.Name)
 		}
+		if e.Ports {
+			claim(at.to("ports"), "ports", e.Name)
+		}
 		if e.Interface != "" {
 			claim(at.to("interface"), "interface "+e.Interface, e.Name)
 		}
@@ -83,14 +91,30 @@ func (f *faults) checkEntry(at place, e Entry) {
 			f.add(at.to("ips").to(i), `%.80q is not an address such as "10.0.0.5" or "10.0.0.5/24"`, ip)
 		}
 	}
-	if _, err := net.ParseMAC(e.MAC); err != nil && e.MAC != "" {
-		f.add(at.to("mac"), `%.80q is not a MAC address such as "02:00:00:00:00:01"`, e.MAC)
+	if e.MAC != "" && e.MAC != StableMAC {
+		if _, err := ParseMAC(e.MAC); err != nil {
+			f.add(at.to("mac"), "%v", err)
+		}
 	}
 	for _, key := range slices.Sorted(maps.Keys(e.Args)) {
 		if key == "" || strings.ContainsAny(key, ";=") || strings.ContainsFunc(key, unicode.IsControl) {
 			f.add(at.to("args"), `%.80q cannot be a key in CNI_ARGS; leave out ";", "=" and control characters`, key)
 		}
 	}
+}
+
+// ParseMAC reads a MAC address, and refuses one that no interface can have.
+func ParseMAC(text string) (net.HardwareAddr, error) {
+	mac, err := net.ParseMAC(text)
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf(`%.80q is not a MAC address such as "02:00:00:00:00:01"`, text)
+	case len(mac) == 6 && mac[0]&1 == 1:
+		return nil, fmt.Errorf(`%s is a multicast MAC address; make its first byte even, as in "02:00:00:00:00:01"`, mac)
+	case slices.Max(mac) == 0:
+		return nil, fmt.Errorf(`%s is the zero MAC address; give one such as "02:00:00:00:00:01"`, mac)
+	}
+	return mac, nil
 }
 
 func (f *faults) checkInline(at place, e Entry) {
@@ -136,9 +160,13 @@ func (f *faults) checkSelectable(at place, s Selectable) {
 	if s.Namespaces != nil && len(s.Namespaces) == 0 {
 		f.add(at.to("namespaces"), "the list is empty; name a namespace, or drop the key to allow all")
 	}
+	f.checkGlobs(at.to("jobs"), s.Jobs...)
+	if s.Jobs != nil && len(s.Jobs) == 0 {
+		f.add(at.to("jobs"), "the list is empty; name a job, or drop the key to allow all")
+	}
 	for i, key := range s.Allow {
 		// Listing a key that every job may set does no harm.
-		if !slices.Contains([]string{"interface", "primary", "optional"}, key) {
+		if !slices.Contains([]string{"interface", "primary", "optional", "dns"}, key) {
 			f.checkChoice(at.to("allow").to(i), key, restricted...)
 		}
 	}

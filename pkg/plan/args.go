@@ -14,6 +14,9 @@ const (
 	maxArgsSize = 120 << 10
 )
 
+// nomadArgs are the arguments that Nomad itself sends.
+var nomadArgs = []string{"NOMAD_REGION", "NOMAD_NAMESPACE", "NOMAD_JOB_ID", "NOMAD_GROUP_NAME", "NOMAD_ALLOC_ID", proxyArg}
+
 // addressArgs go to the primary alone. Each maps to the entry key that covers it.
 var addressArgs = map[string]string{"IP": "ips", "GATEWAY": "ips", "MAC": "mac"}
 
@@ -75,8 +78,8 @@ func isIdentity(key string) bool {
 func isOurs(key string) bool { return key == "IgnoreUnknown" || strings.HasPrefix(key, "CNIMUX_") }
 
 // childArgs returns one network's CNI_ARGS. Of two values for a key, the
-// entry's beats the runtime's, and the verified identity beats both.
-func childArgs(shared Args, w wish, primary bool, workload *Workload) string {
+// entry's beats the runtime's. Claims to an identity go if one is verified.
+func childArgs(shared Args, n requestedNetwork, verified bool) string {
 	keys, values := []string{"IgnoreUnknown"}, map[string]string{"IgnoreUnknown": "true"}
 	set := func(key, value string) {
 		if isOurs(key) {
@@ -89,23 +92,37 @@ func childArgs(shared Args, w wish, primary bool, workload *Workload) string {
 	}
 	for _, arg := range shared {
 		_, isAddress := addressArgs[arg.Key]
-		if (primary || !isAddress) && (workload == nil || !isIdentity(arg.Key)) {
+		if (n.Primary || !isAddress) && (!verified || !isIdentity(arg.Key)) {
 			// Plugins refuse a value with "="; a ";" can only have come from a block.
 			set(escape(arg.Key, ";="), escape(arg.Value, ";="))
 		}
 	}
-	for _, key := range slices.Sorted(maps.Keys(w.Args)) {
-		set(key, encode(w.Args[key]))
-	}
-	if workload != nil {
-		for _, arg := range workload.args(isCilium(w)) {
-			set(encode(arg.Key), encode(arg.Value))
-		}
+	for _, key := range slices.Sorted(maps.Keys(n.Args)) {
+		set(key, encode(n.Args[key]))
 	}
 	for i, key := range keys {
 		keys[i] = key + "=" + values[key]
 	}
 	return strings.Join(keys, ";")
+}
+
+// FullArgs returns the attachment's CNI_ARGS with the identity of a workload,
+// which may be nil. That beats any other value for its keys.
+func (a Attachment) FullArgs(w *Workload) string {
+	if w == nil {
+		return a.Args
+	}
+	var identity []string
+	verified := map[string]bool{}
+	for _, arg := range w.args(a.Cilium) {
+		verified[encode(arg.Key)] = true
+		identity = append(identity, encode(arg.Key)+"="+encode(arg.Value))
+	}
+	pairs := slices.DeleteFunc(strings.Split(a.Args, ";"), func(pair string) bool {
+		key, _, _ := strings.Cut(pair, "=")
+		return verified[key]
+	})
+	return strings.Join(append(pairs, identity...), ";")
 }
 
 // encode makes any text one reversible value.

@@ -10,62 +10,55 @@ import (
 
 const portMappings = "portMappings"
 
-// attach turns wishes into attachments, each with all that its plugins will be told.
-func (in Input) attach(p *Plan, wishes []wish, shared Args) error {
-	ports := slices.IndexFunc(wishes, func(w wish) bool {
-		return slices.ContainsFunc(w.network.Plugins, func(p config.Plugin) bool { return p.Capabilities[portMappings] })
-	})
-	var mappings []json.RawMessage
-	if json.Unmarshal(in.Config.RuntimeConfig[portMappings], &mappings) == nil && len(mappings) > 0 && ports < 0 {
-		p.Warnings = append(p.Warnings, "no network declares the portMappings capability, so only a later plugin in the conflist can map ports")
-	}
-	for i, w := range wishes {
+// attach turns the networks that are left into attachments.
+func attach(p *Plan, requested []requestedNetwork, shared Args) {
+	for _, n := range requested {
 		a := Attachment{
-			Name: w.Name, Interface: w.Interface, Network: w.network,
-			DefaultRoute: w.DefaultRoute, Routes: w.Routes, IPs: w.IPs, MAC: w.MAC, Optional: w.Optional,
-			Inline: w.Plugins != nil, Ports: i == ports, Cilium: isCilium(w),
-			Args: childArgs(shared, w, i == 0, p.Workload),
+			Name: n.Name, Interface: n.Interface, Network: n.network, Args: n.args,
+			DefaultRoute: n.DefaultRoute, Routes: n.Routes, IPs: n.IPs, MAC: n.MAC,
+			Primary: n.Primary, Optional: n.Optional, Inline: n.Plugins != nil, Cilium: isCilium(n),
+			HostAccess: n.HostAccess, StrictRoutes: n.StrictRoutes, NoDNS: n.DNS != nil && !*n.DNS,
 		}
-		if len(a.Args) > maxArgsSize {
-			return fmt.Errorf(`%s: its CNI_ARGS would be over the limit of %d KiB; shorten the job's arguments or the meta listed in "nomad"`, a, maxArgsSize>>10)
-		}
-		a.Network.Plugins = make([]config.Plugin, len(w.network.Plugins))
-		for k, plugin := range w.network.Plugins {
-			var err error
-			if a.Network.Plugins[k], err = configure(plugin, in.capabilities(a, plugin, i == 0, k == 0), cniArgs(a, plugin, p.Workload)); err != nil {
-				return fmt.Errorf("%s: plugin %s: %w", a, plugin.Type, err)
-			}
-		}
+		a.JobIPs, a.JobMAC, _ = n.askedByJob(shared) // address has seen it succeed
 		p.Attachments = append(p.Attachments, a)
 	}
-	return nil
 }
 
-func configure(plugin config.Plugin, capabilities, cniArgs map[string]any) (config.Plugin, error) {
-	keys := map[string]any{}
-	if len(capabilities) > 0 {
+// Configure returns plugin k with its runtimeConfig and args.cni filled in.
+// The workload may be nil.
+func (a Attachment) Configure(k int, w *Workload, runtimeConfig map[string]json.RawMessage) (config.Plugin, error) {
+	plugin, keys := a.Network.Plugins[k], map[string]any{}
+	if capabilities := a.capabilities(k, runtimeConfig); len(capabilities) > 0 {
 		keys["runtimeConfig"] = capabilities
 	}
-	if len(cniArgs) > 0 {
-		keys["args"] = map[string]any{"cni": cniArgs}
+	if args := cniArgs(a, plugin, w); len(args) > 0 {
+		keys["args"] = map[string]any{"cni": args}
 	}
 	if len(keys) == 0 {
 		return plugin, nil
 	}
-	return plugin.With(keys)
+	configured, err := plugin.With(keys)
+	if err != nil {
+		return plugin, fmt.Errorf("plugin %s: %w", plugin.Type, err)
+	}
+	return configured, nil
 }
 
 // capabilities returns a plugin's runtimeConfig. The plugin that makes the
 // interface gets ips and mac even if its file forgot to declare them.
-func (in Input) capabilities(a Attachment, plugin config.Plugin, primary, first bool) map[string]any {
-	given := map[string]any{}
-	for name, value := range in.Config.RuntimeConfig {
-		if plugin.Capabilities[name] && (name == portMappings && a.Ports || name != portMappings && primary) {
+func (a Attachment) capabilities(k int, runtimeConfig map[string]json.RawMessage) map[string]any {
+	declared, given := a.Network.Plugins[k].Capabilities, map[string]any{}
+	for name, value := range runtimeConfig {
+		entitled := a.Primary
+		if name == portMappings {
+			entitled = a.Ports
+		}
+		if declared[name] && entitled {
 			given[name] = value
 		}
 	}
 	for name, value := range a.addressing() {
-		if first || plugin.Capabilities[name] {
+		if k == 0 || declared[name] {
 			given[name] = value
 		}
 	}

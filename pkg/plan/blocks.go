@@ -12,13 +12,19 @@ import (
 // CNI_ARGS. It returns the arguments that all networks share, and an entry for
 // each further block, with that block's own arguments.
 func (in Input) splitBlocks() (Args, []config.Entry, error) {
-	if in.Config.Nomad == nil || len(in.Workload.Blocks) < 2 {
+	if !in.readsJob() || len(in.Workload.Blocks) < 2 {
 		return in.Args, nil, nil
 	}
-	shared := slices.Clone(in.Args)
+	if blocks := len(in.Workload.Blocks); blocks > config.MaxNetworks+1 {
+		return nil, nil, fmt.Errorf("%d network blocks are over the limit of %d; use fewer", blocks, config.MaxNetworks+1)
+	}
+	shared, sent := slices.Clone(in.Args), map[string]string{}
+	for _, arg := range in.Args {
+		sent[arg.Key] = arg.Value
+	}
 	var entries []config.Entry
 	for i, block := range in.Workload.Blocks[1:] {
-		e := config.Entry{Name: block.Network, Args: in.blockArgs(block)}
+		e := config.Entry{Name: block.Network, Args: blockArgs(block, sent)}
 		shared = slices.DeleteFunc(shared, func(arg Arg) bool {
 			_, own := e.Args[arg.Key]
 			return own
@@ -36,11 +42,11 @@ func (in Input) splitBlocks() (Args, []config.Entry, error) {
 
 // blockArgs returns a block's arguments. The API gives them as written, and
 // CNI_ARGS interpolated; Nomad allows each key in only one block.
-func (in Input) blockArgs(block Block) map[string]string {
+func blockArgs(block Block, sent map[string]string) map[string]string {
 	args := map[string]string{}
 	for key, value := range block.Args {
-		if sent, ok := in.Args.Get(key); ok && strings.Contains(value, "${") {
-			value = sent
+		if interpolated, ok := sent[key]; ok && strings.Contains(value, "${") {
+			value = interpolated
 		}
 		if !isOurs(key) {
 			args[key] = value

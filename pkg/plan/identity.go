@@ -3,6 +3,7 @@ package plan
 import (
 	"maps"
 	"slices"
+	"strconv"
 
 	"github.com/cnimux/cnimux/internal/text"
 )
@@ -27,6 +28,13 @@ func (w *Workload) identity() Args {
 		{"NOMAD_JOB_ID", w.JobID},
 		{"NOMAD_GROUP_NAME", w.Group},
 		{"NOMAD_ALLOC_ID", w.AllocID},
+	}
+	if w.AllocName != "" {
+		args = append(args,
+			Arg{"NOMAD_JOB_NAME", w.JobName},
+			Arg{"NOMAD_ALLOC_NAME", w.AllocName},
+			Arg{"NOMAD_ALLOC_INDEX", strconv.Itoa(w.Index)},
+		)
 	}
 	for _, key := range slices.Sorted(maps.Keys(w.Meta)) {
 		args = append(args, Arg{"NOMAD_META_" + key, w.Meta[key]})

@@ -4,47 +4,53 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
-	"net/netip"
+	"path/filepath"
 	"slices"
 
-	"github.com/cnimux/cnimux/internal/text"
+	"github.com/cnimux/cnimux/internal/quirks"
 	"github.com/cnimux/cnimux/pkg/config"
 )
 
 // CiliumPlugin is the plugin that makes a network a Cilium network.
-const CiliumPlugin = "cilium-cni"
+const CiliumPlugin = quirks.Cilium
 
-const proxyPlugin = "consul-cni"
+func isCilium(n requestedNetwork) bool { return n.network.Has(CiliumPlugin) }
 
-func isCilium(w wish) bool { return w.network.Has(CiliumPlugin) }
-
-// define finds each wish's network, and refuses what cannot work together.
-// An optional network that is not installed is left out; names are settled by now.
-func (in Input) define(p *Plan, wishes []wish) ([]wish, error) {
-	var defined []wish
-	for _, w := range wishes {
-		var err error
-		if w.network, err = in.definition(w.Entry); err == nil {
-			defined, p.Warnings = append(defined, w), append(p.Warnings, w.strayAddresses()...)
-		} else if w.Optional {
-			p.Warnings = append(p.Warnings, fmt.Sprintf("skipping optional network %q on %s: %v", w.Name, w.Interface, err))
-		} else {
-			return nil, fmt.Errorf("network %q on %s: %w", w.Name, w.Interface, err)
+// define finds each network's definition, and refuses what cannot work here or
+// together. Names are settled by now, so a skipped network moves no other.
+func (in Input) define(p *Plan, requested []requestedNetwork) ([]requestedNetwork, error) {
+	found := map[string]config.Network{} // a file is parsed once, however often it is selected
+	defined, err := p.keep(requested, func(n *requestedNetwork) (err error) {
+		if known, ok := found[n.Name]; ok && n.Plugins == nil {
+			n.network = known
+		} else if n.network, err = in.definition(n.Entry); err == nil && n.Plugins == nil {
+			found[n.Name] = n.network
 		}
-	}
-	if a, b, twice := two(defined, isCilium); twice {
-		return nil, fmt.Errorf("networks %q and %q both use Cilium, which allows one attachment in a namespace; keep one", a.Name, b.Name)
-	}
-	if err := refuseRepeats(defined); err != nil {
+		return err
+	})
+	if err != nil {
 		return nil, err
 	}
-	if in.Workload == nil && in.Config.Cilium.Labels != config.LabelsOff && slices.ContainsFunc(defined, isCilium) {
+	if defined, err = withoutConflicts(p, defined); err != nil {
+		return nil, err
+	}
+	if in.missesWorkload() && in.Config.Cilium.Labels != config.LabelsOff && slices.ContainsFunc(defined, isCilium) {
 		return nil, ErrNeedWorkload
 	}
 	if _, wanted := in.Args.Get(proxyArg); wanted {
-		return defined, addProxy(defined)
+		if err = addProxy(defined); err != nil {
+			return nil, err
+		}
 	}
-	return defined, nil
+	stateDirs := map[string]bool{}
+	return p.keep(defined, func(n *requestedNetwork) error {
+		if in.Possible != nil {
+			if err := in.Possible(n.Name, n.network); err != nil {
+				return err
+			}
+		}
+		return n.separateState(stateDirs)
+	})
 }
 
 func (in Input) definition(e config.Entry) (network config.Network, err error) {
@@ -56,56 +62,91 @@ func (in Input) definition(e config.Entry) (network config.Network, err error) {
 	return network, network.ValidateChild()
 }
 
-// strayAddresses warns of static addresses that host-local will refuse. It is
-// no error, as a runtime can hand the plugin further ranges.
-func (w wish) strayAddresses() (warnings []string) {
-	if len(w.IPs) == 0 || !slices.ContainsFunc(w.network.Plugins, func(p config.Plugin) bool { return p.IPAM == "host-local" }) {
+// withoutConflicts lets a network in only if it can stand beside every required
+// one, and beside the optional ones that were let in before it.
+func withoutConflicts(p *Plan, requested []requestedNetwork) ([]requestedNetwork, error) {
+	var admitted []requestedNetwork
+	admit := func(n *requestedNetwork) error {
+		for _, other := range admitted {
+			if err := conflict(other, *n); err != nil {
+				return err
+			}
+		}
+		admitted = append(admitted, *n)
 		return nil
 	}
-	subnets := w.network.Subnets()
-	for _, ip := range w.IPs {
-		address := text.Address(ip)
-		if len(subnets) > 0 && !slices.ContainsFunc(subnets, func(subnet netip.Prefix) bool { return subnet.Contains(address) }) {
-			warnings = append(warnings, fmt.Sprintf("network %q: the address %s is outside %v, so host-local will refuse it", w.Name, ip, subnets))
+	for _, n := range requested {
+		if n.Optional {
+			continue
+		}
+		if err := admit(&n); err != nil {
+			return nil, err
 		}
 	}
-	return warnings
+	return p.keep(requested, func(n *requestedNetwork) error {
+		if !n.Optional {
+			return nil
+		}
+		return admit(n)
+	})
 }
 
-// refuseRepeats catches a network attached twice whose plugins cannot do that.
-// Some name what they make for the network and container alone, so that one
-// DEL would undo both. Others need a device, VLAN id or route that the first took.
-func refuseRepeats(wishes []wish) error {
-	seen := map[string]bool{}
-	for _, w := range wishes {
-		i := slices.IndexFunc(w.network.Plugins, func(p config.Plugin) bool {
-			return p.Masquerades || slices.Contains([]string{"bandwidth", "host-device", "ptp", "vlan"}, p.Type)
-		})
-		if i >= 0 && seen[w.network.Name] {
-			plugin := w.network.Plugins[i].Type
-			if w.network.Plugins[i].Masquerades {
-				plugin += " with ipMasq"
-			}
-			return fmt.Errorf("network %q cannot be attached twice: plugin %s does not support that; attach it once, or define a second network", w.Name, plugin)
+// conflict says why one allocation cannot have both networks, if it cannot.
+func conflict(a, b requestedNetwork) error {
+	if isCilium(a) && isCilium(b) {
+		return fmt.Errorf("networks %q and %q both use Cilium, which allows one attachment in a namespace; keep one", a.Name, b.Name)
+	}
+	if a.network.Name != b.network.Name {
+		return nil
+	}
+	for _, plugin := range b.network.Plugins {
+		obstacle := plugin.Type
+		if plugin.Masquerades {
+			obstacle += " with ipMasq" // its chain is named for the network and container alone
+		} else if !quirks.Of(plugin.Type).Once {
+			continue
 		}
-		seen[w.network.Name] = true
+		return fmt.Errorf("network %q cannot be attached twice: plugin %s does not support that; attach it once, or define a second network",
+			b.Name, obstacle)
+	}
+	return nil
+}
+
+// separateState gives a plugin that keeps one file for each container a folder
+// of its own, if another network uses the same. Else one DEL would find the
+// other's file, and the second none.
+func (n *requestedNetwork) separateState(used map[string]bool) (err error) {
+	for k, plugin := range n.network.Plugins {
+		traits := quirks.Of(plugin.Type)
+		if traits.StateKey == "" {
+			continue
+		}
+		dir := filepath.Clean(cmp.Or(plugin.Setting(traits.StateKey), traits.StateDir))
+		if used[dir] {
+			n.network.Plugins = slices.Clone(n.network.Plugins)
+			own := filepath.Join(dir, "cnimux-"+n.Interface)
+			if n.network.Plugins[k], err = plugin.With(map[string]any{traits.StateKey: own}); err != nil {
+				return err
+			}
+		}
+		used[dir] = true
 	}
 	return nil
 }
 
 // addProxy makes sure that some network redirects traffic for the transparent
 // proxy. Without that, the job would run with its traffic outside the mesh.
-func addProxy(wishes []wish) error {
-	if slices.ContainsFunc(wishes, func(w wish) bool { return w.network.Has(proxyPlugin) && !w.Optional }) {
+func addProxy(requested []requestedNetwork) error {
+	if slices.ContainsFunc(requested, func(n requestedNetwork) bool { return n.network.Has(quirks.Consul) && !n.Optional }) {
 		return nil
 	}
-	i := slices.IndexFunc(wishes, func(w wish) bool { return w.Name == config.NomadBridge && !w.Optional })
+	i := slices.IndexFunc(requested, func(n requestedNetwork) bool { return n.Name == config.NomadBridge && !n.Optional })
 	if i < 0 {
 		return fmt.Errorf("the job asks for a transparent proxy, but none of its networks would set one up; add %q, or %s to a network that is not optional",
-			config.NomadBridge, proxyPlugin)
+			config.NomadBridge, quirks.Consul)
 	}
 	var plugin config.Plugin
-	err := json.Unmarshal([]byte(`{"type": "consul-cni", "log_level": "debug"}`), &plugin)
-	wishes[i].network.Plugins = append(slices.Clone(wishes[i].network.Plugins), plugin)
+	err := json.Unmarshal(fmt.Appendf(nil, `{"type": %q, "log_level": "debug"}`, quirks.Consul), &plugin)
+	requested[i].network.Plugins = append(slices.Clone(requested[i].network.Plugins), plugin)
 	return err
 }

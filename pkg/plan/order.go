@@ -1,93 +1,57 @@
 package plan
 
 import (
-	"errors"
+	"encoding/json"
 	"fmt"
 	"slices"
-	"strconv"
-	"strings"
 
+	"github.com/cnimux/cnimux/internal/quirks"
 	"github.com/cnimux/cnimux/pkg/config"
 )
 
 // order moves the primary to the front. The operator's entries and the job's
 // are each sound alone; what remains to check is how they combine.
-func order(wishes []wish) ([]wish, error) {
-	if len(wishes) == 0 {
+func order(requested []requestedNetwork) ([]requestedNetwork, error) {
+	if len(requested) == 0 {
 		return nil, fmt.Errorf(`no network to attach; select one with %s in the job's cni.args, or have the operator list one in "networks"`, SelectionArg)
 	}
-	if len(wishes) > config.MaxNetworks {
-		return nil, fmt.Errorf("%d networks are over the limit of %d for one allocation; select fewer", len(wishes), config.MaxNetworks)
+	if len(requested) > config.MaxNetworks {
+		return nil, fmt.Errorf("%d networks are over the limit of %d for one allocation; select fewer", len(requested), config.MaxNetworks)
 	}
-	if a, b, twice := two(wishes, func(w wish) bool { return w.Primary }); twice {
+	if a, b, twice := two(requested, func(n requestedNetwork) bool { return n.Primary }); twice {
 		return nil, fmt.Errorf(`network %q cannot be primary: the operator made %q primary; drop "primary" from the job`, b.Name, a.Name)
 	}
-	if a, b, twice := two(wishes, ownsDefault); twice {
+	if a, b, twice := two(requested, ownsDefault); twice {
 		return nil, fmt.Errorf(`network %q cannot have the default route: the operator gave it to %q; drop "defaultRoute" from the job`, b.Name, a.Name)
 	}
-	if i := slices.IndexFunc(wishes, func(w wish) bool { return w.Primary }); i > 0 {
-		wishes = slices.Concat(wishes[i:i+1], wishes[:i], wishes[i+1:])
+	if a, b, twice := two(requested, func(n requestedNetwork) bool { return n.Ports }); twice {
+		return nil, fmt.Errorf(`network %q cannot have the ports: the operator gave them to %q; drop "ports" from the job`, b.Name, a.Name)
 	}
-	if wishes[0].Optional {
-		return nil, fmt.Errorf(`network %q is first, so it is the primary, which cannot be optional; move it or drop "optional"`, wishes[0].Name)
+	if i := slices.IndexFunc(requested, func(n requestedNetwork) bool { return n.Primary }); i > 0 {
+		requested = slices.Concat(requested[i:i+1], requested[:i], requested[i+1:])
 	}
-	return wishes, nil
+	if requested[0].Optional {
+		return nil, fmt.Errorf(`network %q is first, so it is the primary, which cannot be optional; move it or drop "optional"`, requested[0].Name)
+	}
+	requested[0].Primary = true
+	return requested, nil
 }
 
-// two returns the first two wishes that match, if there are as many.
-func two(wishes []wish, match func(wish) bool) (a, b wish, found bool) {
-	matching := slices.DeleteFunc(slices.Clone(wishes), func(w wish) bool { return !match(w) })
+// two returns the first two networks that match, if there are as many.
+func two(requested []requestedNetwork, match func(requestedNetwork) bool) (a, b requestedNetwork, found bool) {
+	matching := slices.DeleteFunc(slices.Clone(requested), func(n requestedNetwork) bool { return !match(n) })
 	if len(matching) < 2 {
 		return a, b, false
 	}
 	return matching[0], matching[1], true
 }
 
-func ownsDefault(w wish) bool { return w.DefaultRoute != nil && *w.DefaultRoute }
+func ownsDefault(n requestedNetwork) bool { return n.DefaultRoute != nil && *n.DefaultRoute }
 
-// name gives every wish an interface, counting up from the runtime's name.
-func name(wishes []wish, first string, inherited []string) error {
-	taken := slices.Clone(inherited)
-	for _, w := range wishes {
-		if w.Interface == "" {
-			continue
-		}
-		if slices.Contains(taken, w.Interface) {
-			return fmt.Errorf(`network %q: interface %s is taken by another network; choose another "interface"`, w.Name, w.Interface)
-		}
-		taken = append(taken, w.Interface)
-	}
-	for i, position := 0, 0; i < len(wishes); i, position = i+1, position+1 {
-		avoid := taken
-		if wishes[i].Interface != "" {
-			avoid = inherited
-		}
-		for slices.Contains(avoid, countUp(first, position)) {
-			position++
-		}
-		if wishes[i].Interface == "" {
-			wishes[i].Interface = countUp(first, position)
-		}
-		if len(wishes[i].Interface) > 15 {
-			return errors.New(`the runtime's interface name is too long to count up from; set "interface" on each network`)
-		}
-	}
-	return nil
-}
-
-func countUp(first string, by int) string {
-	if by == 0 {
-		return first
-	}
-	stem := strings.TrimRight(first, "0123456789")
-	start, _ := strconv.Atoi(first[len(stem):]) // a name without a number counts from 0
-	return stem + strconv.Itoa(start+by)
-}
-
-// rank decides whose default route wins. A job's network comes after the
+// rankRoutes decides whose default route wins. A job's network comes after the
 // operator's even as the primary, unless the job may set defaultRoute:
 // otherwise "primary" would be a way around the operator's network.
-func rank(p *Plan, wishes []wish, inherited []string) {
+func rankRoutes(p *Plan, requested []requestedNetwork, inherited []string) {
 	const explicit, cilium, earlier, listed, unprivileged = 0, 1, 2, 3, 4
 	var tiers [5][]*Attachment
 	p.Inherited = make([]Attachment, len(inherited))
@@ -95,21 +59,62 @@ func rank(p *Plan, wishes []wish, inherited []string) {
 		p.Inherited[i].Interface = link
 		tiers[earlier] = append(tiers[earlier], &p.Inherited[i])
 	}
-	for i, w := range wishes {
+	for i, n := range requested {
 		a, tier := &p.Attachments[i], unprivileged
 		switch {
-		case ownsDefault(w):
+		case ownsDefault(n):
 			tier = explicit
 		case a.Cilium:
 			tier = cilium
-		case w.may("defaultRoute"):
+		case n.may("defaultRoute"):
 			tier = listed
 		}
 		tiers[tier] = append(tiers[tier], a)
-		p.Routed = p.Routed || w.DefaultRoute != nil || len(w.Routes) > 0
+		p.Routed = p.Routed || n.DefaultRoute != nil || len(n.Routes) > 0 || n.HostAccess
 	}
 	for i, a := range slices.Concat(tiers[:]...) {
 		a.Rank = i
 	}
-	p.Routed = p.Routed || len(wishes)+len(inherited) > 1
+	p.Routed = p.Routed || len(requested)+len(inherited) > 1
+}
+
+// rankPorts decides who maps ports: the network that asks to, else one whose
+// traffic passes through the host, else any that declares the capability.
+func rankPorts(p *Plan, requested []requestedNetwork) error {
+	const explicit, throughHost, other = 0, 1, 2
+	var tiers [3][]*Attachment
+	for i, n := range requested {
+		tier := other
+		switch declared := mapsPorts(n.network); {
+		case !declared && n.Ports && !n.Optional:
+			return fmt.Errorf(`%s: it cannot have the ports, as none of its plugins declares portMappings; add %s, or drop "ports"`,
+				p.Attachments[i], quirks.PortMap)
+		case !declared:
+			continue
+		case n.Ports:
+			tier = explicit
+		case quirks.ThroughHost(n.network):
+			tier = throughHost
+		}
+		tiers[tier] = append(tiers[tier], &p.Attachments[i])
+	}
+	candidates := slices.Concat(tiers[:]...)
+	for i, a := range candidates {
+		a.PortRank, a.Ports = i+1, i == 0
+	}
+	if len(candidates) == 0 && HasPortMappings(p.RuntimeConfig) {
+		p.Warnings = append(p.Warnings,
+			"no network declares the portMappings capability, so only a later plugin in the conflist can map ports")
+	}
+	return nil
+}
+
+func mapsPorts(network config.Network) bool {
+	return slices.ContainsFunc(network.Plugins, func(p config.Plugin) bool { return p.Capabilities[portMappings] })
+}
+
+// HasPortMappings reports whether the runtime asks for any port to be mapped.
+func HasPortMappings(runtimeConfig map[string]json.RawMessage) bool {
+	var mappings []json.RawMessage
+	return json.Unmarshal(runtimeConfig[portMappings], &mappings) == nil && len(mappings) > 0
 }

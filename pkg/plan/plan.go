@@ -4,6 +4,7 @@
 package plan
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -25,7 +26,20 @@ type Input struct {
 	Workload  *Workload // nil unless it was looked up
 	// Find returns the definition of a network that is not inline.
 	Find func(name string) (config.Network, error)
+
+	// Links are the names of the links that the namespace has already.
+	Links []string
+	// Possible says why this host cannot attach a network. If it is nil, the host can attach any.
+	Possible func(name string, network config.Network) error
+	// Anonymous plans for no allocation in particular: what rests on the workload is left open.
+	Anonymous bool
 }
+
+// missesWorkload reports whether a decision that rests on the workload must wait for it.
+func (in Input) missesWorkload() bool { return in.Workload == nil && !in.Anonymous }
+
+// readsJob reports whether the job's meta and network blocks count.
+func (in Input) readsJob() bool { return in.Config.Nomad != nil && in.Workload != nil }
 
 // Workload is what Nomad says about an allocation.
 type Workload struct {
@@ -53,7 +67,7 @@ type Block struct {
 	Args    map[string]string
 }
 
-// Plan is the networks of one allocation. Its JSON is part of the record.
+// Plan is the networks of one allocation.
 type Plan struct {
 	Attachments []Attachment `json:"attachments"` // the primary first
 	// Inherited are interfaces that earlier plugins made. They have only a
@@ -62,6 +76,32 @@ type Plan struct {
 	Routed    bool         `json:"routed,omitempty"`   // whether routes are to be arranged
 	Workload  *Workload    `json:"workload,omitempty"` // with listed meta only
 	Warnings  []string     `json:"-"`
+
+	UDPReplies bool `json:"udpReplies,omitempty"`
+	// RuntimeConfig is what the runtime sent for cnimux's capabilities.
+	RuntimeConfig map[string]json.RawMessage `json:"-"`
+}
+
+// skip leaves an optional network out of the plan. For any other it returns the error.
+func (p *Plan) skip(n requestedNetwork, why error) error {
+	if !n.Optional {
+		return fmt.Errorf("network %q on %s: %w", n.Name, n.Interface, why)
+	}
+	p.Warnings = append(p.Warnings, fmt.Sprintf("skipping optional network %q on %s: %v", n.Name, n.Interface, why))
+	return nil
+}
+
+// keep returns the networks that have no fault, and skips the others.
+func (p *Plan) keep(requested []requestedNetwork, fault func(*requestedNetwork) error) ([]requestedNetwork, error) {
+	var kept []requestedNetwork
+	for _, n := range requested {
+		if why := fault(&n); why == nil {
+			kept = append(kept, n)
+		} else if err := p.skip(n, why); err != nil {
+			return nil, err
+		}
+	}
+	return kept, nil
 }
 
 // Attachment is a network on one interface.
@@ -80,6 +120,16 @@ type Attachment struct {
 	Inline       bool           `json:"inline,omitempty"`
 	Ports        bool           `json:"ports,omitempty"` // it gets the port mappings
 	Cilium       bool           `json:"cilium,omitempty"`
+
+	Primary bool `json:"primary,omitempty"`
+	// PortRank orders, from 1, the networks that could map ports: the lowest that attaches gets them.
+	PortRank     int  `json:"portRank,omitempty"`
+	HostAccess   bool `json:"hostAccess,omitempty"`
+	StrictRoutes bool `json:"strictRoutes,omitempty"`
+	NoDNS        bool `json:"noDNS,omitempty"` // its DNS settings stay out of the result
+	// JobIPs and JobMAC are what the job, not the operator, asked for, in an entry or an argument.
+	JobIPs []netip.Addr `json:"jobIPs,omitempty"`
+	JobMAC string       `json:"jobMAC,omitempty"`
 }
 
 // String names the attachment as errors do.
@@ -87,41 +137,70 @@ func (a Attachment) String() string {
 	return fmt.Sprintf("network %q on %s", a.Name, a.Interface)
 }
 
-// wish is an entry on its way to being an attachment.
-type wish struct {
+// requestedNetwork is an entry on its way to being an attachment.
+type requestedNetwork struct {
 	config.Entry
 	byJob   bool
 	allowed []string // for a job's entry, the keys that it may set
 	network config.Network
+	args    string // its CNI_ARGS, without the workload's identity
 }
 
-func (w wish) may(key string) bool { return !w.byJob || slices.Contains(w.allowed, key) }
+func (n requestedNetwork) may(key string) bool { return !n.byJob || slices.Contains(n.allowed, key) }
 
 // Build makes the plan, or says why the allocation cannot have one.
 func Build(in Input) (*Plan, error) {
-	if in.Config.Nomad != nil && in.Workload == nil {
-		return nil, ErrNeedWorkload
-	}
-	wishes, shared, err := in.gather()
+	p, err := Outline(in)
 	if err != nil {
 		return nil, err
 	}
-	if wishes, err = order(wishes); err != nil {
+	for i := range p.Attachments {
+		a := &p.Attachments[i]
+		plugins := make([]config.Plugin, len(a.Network.Plugins))
+		for k := range plugins {
+			if plugins[k], err = a.Configure(k, p.Workload, p.RuntimeConfig); err != nil {
+				return nil, fmt.Errorf("%s: %w", a, err)
+			}
+		}
+		a.Args, a.Network.Plugins = a.FullArgs(p.Workload), plugins
+	}
+	return p, nil
+}
+
+// Outline is Build without the copies: what all attachments share, the workload
+// and the runtime's capabilities, stands once in the plan. FullArgs and
+// Configure add it for one call of a plugin.
+func Outline(in Input) (*Plan, error) {
+	if in.Config.Nomad != nil && in.missesWorkload() {
+		return nil, ErrNeedWorkload
+	}
+	requested, shared, err := in.gather()
+	if err != nil {
 		return nil, err
 	}
-	if err = authorizeAddressArgs(wishes[0], shared); err != nil {
+	if requested, err = order(requested); err != nil {
 		return nil, err
 	}
-	if err = name(wishes, in.Interface, in.Inherited); err != nil {
+	if err = in.authorizeArgs(requested, shared); err != nil {
 		return nil, err
 	}
-	p := &Plan{Workload: in.listed(), Warnings: in.Args.misspelt()}
-	if wishes, err = in.define(p, wishes); err != nil {
+	p := &Plan{
+		Workload: in.listed(), Warnings: in.Args.misspelt(),
+		UDPReplies: in.Config.UDPReplies, RuntimeConfig: in.Config.RuntimeConfig,
+	}
+	if requested, err = in.name(p, requested); err != nil {
 		return nil, err
 	}
-	if err = in.attach(p, wishes, shared); err != nil {
+	if requested, err = in.define(p, requested); err != nil {
 		return nil, err
 	}
-	rank(p, wishes, in.Inherited)
+	if requested, err = in.address(p, requested, shared); err != nil {
+		return nil, err
+	}
+	attach(p, requested, shared)
+	rankRoutes(p, requested, in.Inherited)
+	if err = rankPorts(p, requested); err != nil {
+		return nil, err
+	}
 	return p, nil
 }

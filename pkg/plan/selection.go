@@ -19,10 +19,10 @@ const (
 
 // gather returns the operator's entries, then the job's, and the arguments
 // that all of them share.
-func (in Input) gather() ([]wish, Args, error) {
-	var wishes []wish
+func (in Input) gather() ([]requestedNetwork, Args, error) {
+	var requested []requestedNetwork
 	for _, e := range in.Config.Networks {
-		wishes = append(wishes, wish{Entry: e})
+		requested = append(requested, requestedNetwork{Entry: e})
 	}
 	shared, fromBlocks, err := in.splitBlocks()
 	if err != nil {
@@ -33,20 +33,20 @@ func (in Input) gather() ([]wish, Args, error) {
 		return nil, nil, err
 	}
 	for _, e := range selected {
-		w, err := in.authorize(e)
+		n, err := in.authorize(e)
 		if err != nil {
 			return nil, nil, err
 		}
-		wishes = append(wishes, w)
+		requested = append(requested, n)
 	}
-	return wishes, shared, nil
+	return requested, shared, nil
 }
 
 // selection returns the entries of the first way of selecting that is present.
 func (in Input) selection(fromBlocks []config.Entry) ([]config.Entry, error) {
 	source := SelectionArg
 	selection, present := in.Args.Get(SelectionArg)
-	if !present && in.Config.Nomad != nil {
+	if !present && in.readsJob() {
 		source = "meta " + SelectionMeta
 		selection, present = in.Workload.Meta[SelectionMeta]
 	}
@@ -55,45 +55,56 @@ func (in Input) selection(fromBlocks []config.Entry) ([]config.Entry, error) {
 	}
 	entries, err := config.ParseSelection(selection)
 	if err != nil {
-		return nil, fmt.Errorf("the job's %s: %w", source, err)
+		return nil, fmt.Errorf("the job's %s: %n", source, err)
 	}
 	return entries, nil
 }
 
 // authorize checks a job's entry against selectable. Where several rules
 // match, the job gets what any of them allows.
-func (in Input) authorize(e config.Entry) (wish, error) {
-	w := wish{Entry: e, byJob: true}
-	var named, admitted bool
+func (in Input) authorize(e config.Entry) (requestedNetwork, error) {
+	n := requestedNetwork{Entry: e, byJob: true}
+	var named, inNamespace, admitted bool
 	for _, rule := range in.Config.Selectable {
 		if !text.Matches(e.Name, rule.Name) {
 			continue
 		}
 		named = true
-		if rule.Namespaces != nil && in.Workload == nil {
-			return w, ErrNeedWorkload
+		if (rule.Namespaces != nil || rule.Jobs != nil) && in.missesWorkload() {
+			return n, ErrNeedWorkload
 		}
+		inNamespace = inNamespace || in.admits(config.Selectable{Namespaces: rule.Namespaces})
 		if in.admits(rule) {
-			admitted, w.allowed = true, append(w.allowed, rule.Allow...)
+			admitted, n.allowed = true, append(n.allowed, rule.Allow...)
 		}
 	}
 	switch {
 	case !named:
-		return w, fmt.Errorf(`network %q is not selectable%s; the operator would have to add {"name": %[1]q} to "selectable"`, e.Name, in.suggest(e.Name))
-	case !admitted:
-		return w, fmt.Errorf(`network %q is not selectable from namespace %q; the operator would have to add it to "namespaces" in "selectable"`,
+		return n, fmt.Errorf(`network %q is not selectable%s; the operator would have to add {"name": %[1]q} to "selectable"`, e.Name, in.suggest(e.Name))
+	case !inNamespace:
+		return n, fmt.Errorf(`network %q is not selectable from namespace %q; the operator would have to add it to "namespaces" in "selectable"`,
 			e.Name, in.Workload.Namespace)
+	case !admitted:
+		return n, fmt.Errorf(`network %q is not selectable by job %.200q; the operator would have to add it to "jobs" in "selectable"`,
+			e.Name, in.Workload.JobID)
 	}
-	return w, w.authorizeKeys()
+	return n, n.authorizeKeys()
 }
 
-// admits reports whether a rule is known to be open to the job's namespace.
+// admits reports whether a rule is known to be open to the job. A periodic or
+// dispatched job's children go by its id too.
 func (in Input) admits(rule config.Selectable) bool {
-	return rule.Namespaces == nil || in.Workload != nil && text.Matches(in.Workload.Namespace, rule.Namespaces...)
+	w := in.Workload
+	if w == nil {
+		return in.Anonymous || rule.Namespaces == nil && rule.Jobs == nil
+	}
+	byParent := w.ParentID != "" && text.Matches(w.ParentID, rule.Jobs...)
+	byJob := rule.Jobs == nil || text.Matches(w.JobID, rule.Jobs...) || byParent
+	return byJob && (rule.Namespaces == nil || text.Matches(w.Namespace, rule.Namespaces...))
 }
 
 // suggest names a network that the job may have meant. It gives away none that
-// is closed to the job's namespace.
+// is closed to the job.
 func (in Input) suggest(name string) string {
 	var open []string
 	for _, rule := range in.Config.Selectable {
@@ -107,35 +118,53 @@ func (in Input) suggest(name string) string {
 	return ""
 }
 
-func (w wish) authorizeKeys() error {
+func (n requestedNetwork) authorizeKeys() error {
+	if n.StrictRoutes {
+		return fmt.Errorf(`network %q: a job cannot set strictRoutes; remove it`, n.Name)
+	}
 	for _, key := range []struct {
 		name string
 		set  bool
-	}{{"ips", len(w.IPs) > 0}, {"mac", w.MAC != ""}, {"defaultRoute", w.DefaultRoute != nil}, {"routes", len(w.Routes) > 0}} {
-		if key.set && !w.may(key.name) {
-			return w.refuse(key.name, key.name)
+	}{
+		{"ips", len(n.IPs) > 0}, {"mac", n.MAC != ""}, {"defaultRoute", n.DefaultRoute != nil},
+		{"routes", len(n.Routes) > 0}, {"hostAccess", n.HostAccess}, {"ports", n.Ports},
+	} {
+		if key.set && !n.may(key.name) {
+			return n.refuse(key.name, key.name)
 		}
 	}
-	for _, key := range slices.Sorted(maps.Keys(w.Args)) {
+	for _, key := range slices.Sorted(maps.Keys(n.Args)) {
 		if isIdentity(key) || key == proxyArg {
-			return fmt.Errorf("network %q: a job cannot set the identity argument %q; remove it", w.Name, key)
+			return fmt.Errorf("network %q: a job cannot set the identity argument %q; remove it", n.Name, key)
 		}
-		if needed := keyFor(key); !w.may(needed) {
-			return w.refuse(fmt.Sprintf("the argument %q", key), needed)
+		if needed := keyFor(key); !n.may(needed) {
+			return n.refuse(fmt.Sprintf("the argument %q", key), needed)
 		}
 	}
 	return nil
 }
 
-// authorizeAddressArgs covers IP= and its like, which reach the primary
-// without being in its entry.
-func authorizeAddressArgs(primary wish, shared Args) error {
+// authorizeArgs covers the job's cni.args, which reach networks without being
+// in their entries. IP= and its like reach only the primary.
+func (in Input) authorizeArgs(requested []requestedNetwork, shared Args) error {
+	primary := requested[0]
+	hasOperators := slices.ContainsFunc(requested, func(n requestedNetwork) bool { return !n.byJob })
 	for _, arg := range shared {
-		if needed, isAddress := addressArgs[arg.Key]; isAddress && !primary.may(needed) {
+		needed, isAddress := addressArgs[arg.Key]
+		if isAddress && !primary.may(needed) {
 			return primary.refuse(fmt.Sprintf("the argument %q", arg.Key), needed)
+		}
+		reachesOperators := hasOperators && !(isAddress && primary.byJob)
+		if reachesOperators && !in.passes(arg.Key) {
+			return fmt.Errorf(`the job may not set the argument %.80q; remove it from cni.args, or have the operator add it to "jobArgs"`, arg.Key)
 		}
 	}
 	return nil
+}
+
+func (in Input) passes(key string) bool {
+	globs := in.Config.JobArgs
+	return globs == nil || isOurs(key) || slices.Contains(nomadArgs, key) || text.Matches(key, globs...)
 }
 
 // keyFor returns the entry key whose permission covers an argument.
@@ -146,6 +175,6 @@ func keyFor(arg string) string {
 	return "args"
 }
 
-func (w wish) refuse(what, key string) error {
-	return fmt.Errorf(`network %q: a job may not set %s; the operator would have to add %q to "allow" in "selectable"`, w.Name, what, key)
+func (n requestedNetwork) refuse(what, key string) error {
+	return fmt.Errorf(`network %q: a job may not set %s; the operator would have to add %q to "allow" in "selectable"`, n.Name, what, key)
 }

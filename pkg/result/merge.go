@@ -24,16 +24,17 @@ type Part struct {
 func Merge(prev *types100.Result, sandbox string, parts ...Part) *types100.Result {
 	merged := &types100.Result{CNIVersion: types100.ImplementedSpecVersion}
 	if prev != nil {
-		extend(merged, prev, func(*types100.Interface) bool { return true }, "")
+		extend(merged, prev, everyLink, "")
 	}
 	tied := make([]*types100.Result, len(parts))
-	inside := sandboxNames(merged)
+	inside := map[string]bool{}
+	noteSandboxNames(inside, merged)
 	for i, part := range parts {
 		tied[i] = tie(part, sandbox)
-		inside = append(inside, sandboxNames(tied[i])...)
+		noteSandboxNames(inside, tied[i])
 	}
 	// Nomad keys interfaces by name, so a host's eth0 would hide the sandbox's.
-	visible := func(link *types100.Interface) bool { return link.Sandbox != "" || !slices.Contains(inside, link.Name) }
+	visible := func(link *types100.Interface) bool { return link.Sandbox != "" || !inside[link.Name] }
 	primary := ""
 	if len(parts) > 0 && slices.ContainsFunc(tied[0].IPs, func(ip *types100.IPConfig) bool {
 		return tied[0].Interfaces[*ip.Interface].Name == parts[0].Interface
@@ -46,14 +47,29 @@ func Merge(prev *types100.Result, sandbox string, parts ...Part) *types100.Resul
 	return merged
 }
 
-func sandboxNames(r *types100.Result) []string {
-	var names []string
+// Follow returns a chain's result once one more of its plugins has answered.
+// Prev, which may be nil, counts only if that plugin forgot to pass it on.
+// Unlike Merge, it leaves nothing out for Nomad's sake.
+func Follow(prev *types100.Result, sandbox string, part Part) *types100.Result {
+	if len(part.Result.Interfaces)+len(part.Result.IPs) > 0 {
+		prev = nil
+	}
+	followed := &types100.Result{CNIVersion: types100.ImplementedSpecVersion}
+	if prev != nil {
+		extend(followed, prev, everyLink, "")
+	}
+	extend(followed, tie(part, sandbox), everyLink, "")
+	return followed
+}
+
+func everyLink(*types100.Interface) bool { return true }
+
+func noteSandboxNames(names map[string]bool, r *types100.Result) {
 	for _, link := range r.Interfaces {
 		if link.Sandbox != "" {
-			names = append(names, link.Name)
+			names[link.Name] = true
 		}
 	}
-	return names
 }
 
 // tie returns a copy of a part's result in which every address has an
@@ -123,10 +139,13 @@ func extend(merged, r *types100.Result, visible func(*types100.Interface) bool, 
 }
 
 func union(list, more []string) []string {
-	for _, item := range more {
-		if !slices.Contains(list, item) {
-			list = append(list, item)
-		}
+	if len(more) == 0 {
+		return list
 	}
-	return list
+	seen := map[string]bool{}
+	return slices.DeleteFunc(append(list, more...), func(item string) bool {
+		repeated := seen[item]
+		seen[item] = true
+		return repeated
+	})
 }

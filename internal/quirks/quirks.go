@@ -1,0 +1,160 @@
+// Package quirks is what cnimux knows of other people's plugins. Their names,
+// and the wording of their errors, appear nowhere else. A plugin that is not in
+// the table has no traits, and is run exactly as the CNI specification says.
+package quirks
+
+import (
+	"encoding/json"
+	"slices"
+	"strings"
+
+	"github.com/cnimux/cnimux/pkg/config"
+)
+
+// The plugins that other code has to name.
+const (
+	Bandwidth  = "bandwidth"
+	Bridge     = "bridge"
+	Cilium     = "cilium-cni"
+	Consul     = "consul-cni"
+	DHCP       = "dhcp"
+	Firewall   = "firewall"
+	HostDevice = "host-device"
+	HostLocal  = "host-local"
+	IPVLAN     = "ipvlan"
+	MACVLAN    = "macvlan"
+	PortMap    = "portmap"
+	PTP        = "ptp"
+	SBR        = "sbr"
+	Static     = "static"
+	Tuning     = "tuning"
+	VLAN       = "vlan"
+
+	// ClusterIPAM is this project's own IPAM plugin.
+	ClusterIPAM = "cnimux-ipam"
+)
+
+// Traits are a plugin's habits.
+type Traits struct {
+	// MakesLink: it makes the interface, and runs the binary that ipam.type names.
+	MakesLink bool
+	// LinkKind is the kind of link that it makes, and Module the kernel module for that.
+	LinkKind, Module string
+	// BypassesHost: its traffic does not pass through the host's IP stack.
+	BypassesHost bool
+	// Once: a container can have it on one network only once. It names what it makes for
+	// network and container alone, or needs a device, VLAN id or route that the first took.
+	Once bool
+	// StateKey names a folder, by default StateDir, in which it keeps one file for each
+	// container, whatever the network.
+	StateKey, StateDir string
+	// ChecksLink: its CHECK looks at the interface and asks its IPAM, and fails some that are healthy.
+	ChecksLink bool
+	// SoundCheckSince is the CNI version that a release of it must speak for its CHECK to be trusted.
+	SoundCheckSince string
+	// RulesByAddress: its DEL removes the rules for an address, whoever has that address now.
+	RulesByAddress bool
+	// IPTables: it makes rules with iptables, unless its "backend" names another.
+	IPTables bool
+
+	// IPAM: it hands out addresses.
+	IPAM bool
+	// Exclusive: it gives an address to no one else before the holder's DEL.
+	Exclusive bool
+	// Daemon: every command fails while its daemon is down, although the addresses still work.
+	Daemon bool
+	// UsesNomad: it needs cnimux's "nomad" settings, and may hold a lease after refusing ADD.
+	UsesNomad bool
+	// BringsDefault: it usually brings a default route, which its settings do not show.
+	BringsDefault bool
+}
+
+var table = map[string]Traits{
+	Bridge:     {MakesLink: true, ChecksLink: true, LinkKind: "bridge", Module: "bridge"},
+	PTP:        {MakesLink: true, ChecksLink: true, LinkKind: "veth", Module: "veth", Once: true},
+	MACVLAN:    {MakesLink: true, ChecksLink: true, LinkKind: "macvlan", Module: "macvlan", BypassesHost: true},
+	IPVLAN:     {MakesLink: true, ChecksLink: true, LinkKind: "ipvlan", Module: "ipvlan", BypassesHost: true},
+	VLAN:       {MakesLink: true, ChecksLink: true, LinkKind: "vlan", Module: "8021q", BypassesHost: true, Once: true},
+	HostDevice: {MakesLink: true, ChecksLink: true, BypassesHost: true, Once: true},
+	"dummy":    {MakesLink: true, ChecksLink: true, LinkKind: "dummy", Module: "dummy", BypassesHost: true},
+	"tap":      {MakesLink: true, ChecksLink: true, BypassesHost: true},
+	"flannel":  {StateKey: "dataDir", StateDir: "/var/lib/cni/flannel"},
+	Cilium:     {BringsDefault: true},
+
+	Bandwidth: {Once: true},
+	Firewall:  {IPTables: true, RulesByAddress: true},
+	PortMap:   {IPTables: true, SoundCheckSince: "1.1.0"}, // before, it demands IPv6 rules of an IPv4 attachment
+	Tuning:    {ChecksLink: true},
+
+	HostLocal:   {IPAM: true, Exclusive: true},
+	Static:      {IPAM: true},
+	DHCP:        {IPAM: true, Daemon: true, BringsDefault: true},
+	ClusterIPAM: {IPAM: true, UsesNomad: true},
+}
+
+// Of returns the traits of a type of plugin.
+func Of(pluginType string) Traits { return table[pluginType] }
+
+// Binaries returns a plugin's own, and its IPAM's if ipam.type surely names
+// one. Some plugins, Cilium among them, use that key for modes of their own.
+func Binaries(plugin config.Plugin) []string {
+	if Of(plugin.IPAM).IPAM || plugin.IPAM != "" && Of(plugin.Type).MakesLink {
+		return []string{plugin.Type, plugin.IPAM}
+	}
+	return []string{plugin.Type}
+}
+
+// UsesNomad reports whether a plugin or its IPAM is one of this project's.
+func UsesNomad(plugin config.Plugin) bool {
+	return Of(plugin.Type).UsesNomad || Of(plugin.IPAM).UsesNomad
+}
+
+// routingSettings are the keys by which the reference plugins are told of routes.
+type routingSettings struct {
+	IsGateway, IsDefaultGateway bool
+	IPAM                        struct{ Routes []struct{ Dst string } }
+}
+
+func routingOf(plugin config.Plugin) (settings routingSettings) {
+	raw, _ := plugin.MarshalJSON()
+	_ = json.Unmarshal(raw, &settings) // other plugins have other shapes
+	return settings
+}
+
+// BringsDefault reports whether a network will bring a default route, as far as its settings show.
+func BringsDefault(network config.Network) bool {
+	for _, plugin := range network.Plugins {
+		settings := routingOf(plugin)
+		if settings.IsDefaultGateway || Of(plugin.Type).BringsDefault || Of(plugin.IPAM).BringsDefault {
+			return true
+		}
+		for _, route := range settings.IPAM.Routes {
+			if strings.HasSuffix(route.Dst, "/0") {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// ThroughHost reports whether a network's traffic passes through the host, as a mapped port needs.
+func ThroughHost(network config.Network) bool {
+	return !slices.ContainsFunc(network.Plugins, func(plugin config.Plugin) bool {
+		if plugin.Type == Bridge {
+			settings := routingOf(plugin)
+			return !settings.IsGateway && !settings.IsDefaultGateway
+		}
+		return Of(plugin.Type).BypassesHost
+	})
+}
+
+// BridgeOf returns the host's bridge to which a plugin connects, or "".
+func BridgeOf(plugin config.Plugin) string {
+	if plugin.Type != Bridge {
+		return ""
+	}
+	if name := plugin.Setting("bridge"); name != "" {
+		return name
+	}
+	return "cni0"
+}

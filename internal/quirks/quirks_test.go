@@ -1,0 +1,50 @@
+package quirks
+
+import (
+	"encoding/json"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/cnimux/cnimux/pkg/config"
+)
+
+func TestWhatSettingsShowOfANetwork(t *testing.T) {
+	for _, test := range []struct {
+		plugin                     string
+		throughHost, bringsDefault bool
+		binaries                   string
+	}{
+		{`"type": "bridge"`, false, false, "[bridge]"},
+		{`"type": "bridge", "isGateway": true, "ipam": {"type": "other"}`, true, false, "[bridge other]"},
+		{`"type": "bridge", "isDefaultGateway": true`, true, true, "[bridge]"},
+		{`"type": "ptp", "ipam": {"type": "static", "routes": [{"dst": "::/0"}]}`, true, true, "[ptp static]"},
+		{`"type": "macvlan", "ipam": {"type": "dhcp"}`, false, true, "[macvlan dhcp]"},
+		{`"type": "cilium-cni", "ipam": {"type": "eni"}`, true, true, "[cilium-cni]"},
+		{`"type": "unknown", "ipam": {"type": "cnimux-ipam"}`, true, false, "[unknown cnimux-ipam]"},
+	} {
+		var network config.Network
+		if err := json.Unmarshal([]byte("[{"+test.plugin+"}]"), &network.Plugins); err != nil {
+			t.Fatal(err)
+		}
+		got := fmt.Sprintln(ThroughHost(network), BringsDefault(network), Binaries(network.Plugins[0]))
+		if want := fmt.Sprintln(test.throughHost, test.bringsDefault, test.binaries); got != want {
+			t.Errorf("%s: got %s, want %s", test.plugin, got, want)
+		}
+	}
+}
+
+func TestFixes(t *testing.T) {
+	for _, test := range []struct{ plugin, message, want string }{
+		{VLAN, "Operation not supported", "modprobe 8021q"},
+		{"other", "unknown device type", "a kernel module"},
+		{IPVLAN, "Link not found", `correct "master"`},
+		{Tuning, "Link not found", ""},
+		{VLAN, "file exists", "one link per VLAN id"},
+		{Bridge, "file exists", ""},
+	} {
+		if got := Fix(test.plugin, test.message); !strings.Contains(got, test.want) || (got == "") != (test.want == "") {
+			t.Errorf("%+v: got %q", test, got)
+		}
+	}
+}
