@@ -3,18 +3,21 @@ VERSION ?= $(shell sed -n 's/^var Version = "\(.*\)"/\1/p' internal/version/vers
 LDFLAGS := -s -w -X github.com/cnimux/cnimux/internal/version.Version=$(VERSION)
 GOBUILD := CGO_ENABLED=0 go build -trimpath -ldflags '$(LDFLAGS)'
 GOTEST := go test -count=1
-TAGS := nomad,cilium,vm,soak,dist,bench
+TAGS := nomad,docker,ipam,cilium,vm,soak,dist,bench
 
-.PHONY: build demo test test-race test-soak test-nomad test-cilium test-vm fuzz bench lint clean help
+.PHONY: build demo test test-unit test-race test-soak test-nomad test-docker test-ipam test-cilium test-vm fuzz bench lint clean help
 
-build: ## build bin/cnimux and bin/cnimuxctl
-	$(GOBUILD) -o bin/ ./plugins/cnimux ./cmd/cnimuxctl
+build: ## build the plugins and commands into bin/
+	$(GOBUILD) -o bin/ ./plugins/... ./cmd/...
 
 demo: build ## attach two networks to a throwaway namespace and show them
 	@examples/demo.sh
 
 test: ## unit tests, and e2e tests on real namespaces and plugins
 	$(GOTEST) -timeout 20m ./...
+
+test-unit: ## only the tests that need no root and no fixture
+	$(GOTEST) ./cmd/... ./internal/... ./pkg/...
 
 test-race: ## the routing and fault tests again, under the race detector
 	$(GOTEST) -race ./internal/... ./pkg/...
@@ -25,6 +28,12 @@ test-soak: ## kill ADD and DEL at 200 points
 
 test-nomad: ## real Nomad 1.11.3 and 1.6.3, and Consul
 	$(GOTEST) -timeout 30m -tags nomad ./e2e/nomad
+
+test-docker: ## real Docker under Nomad, and the exec driver
+	$(GOTEST) -timeout 30m -tags docker ./e2e/docker
+
+test-ipam: ## cnimux-ipam on three Nomad clients
+	$(GOTEST) -timeout 30m -tags ipam ./e2e/ipam
 
 test-cilium: ## real Cilium, etcd and Nomad; the first run builds the agent
 	e2e/fixture cilium >/dev/null

@@ -29,26 +29,56 @@ func TestNomadBridgeSettings(t *testing.T) {
 	})
 }
 
-func TestNomadBridgeFindsNomadsPool(t *testing.T) {
-	rig.Run(t, func(h *rig.Host) {
-		const older, newer, recent = "/var/lib/cni/networks/nomad", "/var/run/cni/nomad", "NOMAD_ALLOC_ID=x"
-		for i, test := range []struct{ script, args, want string }{
-			{"true", "", older},
-			{"true", recent, newer},
-			{"mkdir -p " + older, recent, older},
-			{"mkdir -p " + newer, "", newer},
-			{"mkdir -p " + older + " " + newer, recent, newer},
-			{"mkdir -p " + older + " " + newer, "", older},
-			{"mkdir -p " + older + "; touch -d 2001-01-01 " + older, recent, newer}, // left from before an upgrade and a reboot
-		} {
-			h.Sh("rm -rf %s %s; %s", older, newer, test.script)
-			a := h.Allocation(fmt.Sprint("alloc", i), rig.Config(`"networks": ["nomad-bridge"]`))
-			a.Args = test.args
-			a.Add()
-			h.Equal(test.script+" "+test.args, h.Sh("ls %s/172.* %s/172.* 2>/dev/null || true", older, newer), test.want+"/172.26.64.2")
-			a.Stop()
-		}
-	})
+// bridgeMode leases an address as Nomad's mode = "bridge" does, with its pool in dataDir.
+func bridgeMode(h *rig.Host, verb, id, dataDir string) {
+	h.Helper()
+	h.Write(rig.Scratch+"/nomad/nomad.conflist", fmt.Sprintf(`{"cniVersion": "0.4.0", "name": "nomad", "plugins": [
+		{"type": "bridge", "bridge": "nomad", "ipMasq": true, "isGateway": true, "forceAddress": true,
+			"ipam": {"type": "host-local", "ranges": [[{"subnet": "172.26.64.0/20"}]], "dataDir": %q}},
+		{"type": "firewall", "backend": "iptables", "iptablesAdminChainName": "NOMAD-ADMIN"}]}`, dataDir))
+	h.Sh("CNI_PATH=%s NETCONFPATH=%s/nomad cnitool %s nomad /run/netns/%s", rig.BinDir, rig.Scratch, verb, id)
+}
+
+const oldDataDir, newDataDir = "/var/lib/cni/networks", "/var/run/cni"
+
+func TestNomadBridgeAndBridgeModeNeverShareAnAddress(t *testing.T) {
+	for name, test := range map[string]struct{ dataDir, args string }{
+		"before 1.9.4":     {oldDataDir, ""},
+		"1.9.4 and later":  {newDataDir, "NOMAD_ALLOC_ID=x"},
+		"Enterprise 1.8.8": {newDataDir, ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			rig.Run(t, func(h *rig.Host) {
+				config := rig.Config(`"networks": ["nomad-bridge"]`)
+				before := h.Snapshot()
+				refused := h.Allocation("refused", config)
+				refused.Args = test.args + ";CNIMUX_NETWORKS=typo"
+				refused.Fails("ADD", "not selectable")
+				refused.Stop()
+
+				var ours []*rig.Allocation
+				for i := range 2 {
+					a, theirs := h.Allocation(fmt.Sprint("ours", i), config), h.Namespace(fmt.Sprint("theirs", i))
+					a.Args, ours = test.args, append(ours, a)
+					a.Add()
+					bridgeMode(h, "add", theirs.Name, test.dataDir)
+					h.Equal("addresses", append(a.Addresses("eth0"), theirs.Addresses("eth0")...), fmt.Sprintf("[172.26.64.%d 172.26.64.%d]", 2*i+2, 2*i+3))
+				}
+				thief := h.Allocation("thief", config)
+				thief.Args = test.args + ";IP=172.26.64.3"
+				thief.Fails("ADD", "172.26.64.3 is leased to another allocation")
+				thief.Args = test.args + ";IP=172.26.64.99"
+				h.Equal("an address that was asked for", addresses(thief.Add()), "[eth0 172.26.64.99]")
+				thief.Stop()
+				for i, a := range ours {
+					a.OK("CHECK")
+					a.Stop()
+					bridgeMode(h, "del", fmt.Sprint("theirs", i), test.dataDir)
+				}
+				before.Restored()
+			})
+		})
+	}
 }
 
 func TestNomadBridgeNeverDisturbsAnotherSubnet(t *testing.T) {

@@ -19,7 +19,7 @@ func countingNomad(h *rig.Host, jobID string) (address string, reads *atomic.Int
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		reads.Add(1)
 		_, _ = fmt.Fprintf(w, `{"ID": %q, "Name": "web.app[3]", "Namespace": "prod", "JobID": "%s", "TaskGroup": "app", "Job": {
-			"Region": "eu", "Meta": {"team": "job", "password": "BODY-SECRET"},
+			"Region": "eu", "Name": "Web", "Meta": {"team": "job", "password": "BODY-SECRET"},
 			"TaskGroups": [{"Name": "app", "Meta": {"team": "a;b=c%%"}, "Tasks": [{"Env": {"KEY": "BODY-SECRET"}}]}]}}`, path.Base(r.URL.Path), jobID)
 	}))
 	h.Cleanup(server.Close)
@@ -55,7 +55,8 @@ func TestChildrenGetTheIdentityAndNoSecret(t *testing.T) {
 		log := a.OK("ADD").Log
 		call := h.Seen("ADD")[0]
 		h.Equal("arguments", call.Args,
-			"IgnoreUnknown=true;OWN=1;NOMAD_REGION=eu;NOMAD_NAMESPACE=prod;NOMAD_JOB_ID=web;NOMAD_GROUP_NAME=app;NOMAD_ALLOC_ID=alloc;NOMAD_META_team=a%3Bb%3Dc%25")
+			"IgnoreUnknown=true;OWN=1;NOMAD_REGION=eu;NOMAD_NAMESPACE=prod;NOMAD_JOB_ID=web;NOMAD_GROUP_NAME=app;NOMAD_ALLOC_ID=alloc;"+
+				"NOMAD_JOB_NAME=Web;NOMAD_ALLOC_NAME=web.app[3];NOMAD_ALLOC_INDEX=3;NOMAD_META_team=a%3Bb%3Dc%25")
 		h.Contains(string(call.Config), `{"key":"NOMAD_JOB_ID","value":"web"}`, `{"key":"NOMAD_META_team","value":"a;b=c%"}`)
 		h.Lacks(strings.Join([]string{log, h.Read(rig.FaultLog), h.Read(recordOf(a))}, "\n"), "-SECRET", "forged")
 	})

@@ -67,7 +67,7 @@ func TestDelCopesWithADamagedRecord(t *testing.T) {
 		before := h.Snapshot()
 		for _, damage := range []string{
 			"rm $record", ": > $record", "truncate -s 300 $record", "sed -i '2,$d' $record", "truncate -s -400 $record",
-			`sed -i 's/"format":1/"format":99/; s/"attachments"/"other"/' $record`,
+			`sed -i 's/"format":2/"format":99/; s/"attachments"/"other"/' $record`,
 		} {
 			for _, selection := range []string{"", `[{"name": "n4", "primary": true}]`} {
 				h.Log(damage, selection)
@@ -212,7 +212,7 @@ func TestAddRefusesToStrandARunningTask(t *testing.T) {
 		"with the record":  "true",
 		"with none":        "rm $record",
 		"with a torn one":  "truncate -s 20 $record",
-		"with a newer one": `sed -i 's/"format":1/"format":2/' $record`,
+		"with a newer one": `sed -i 's/"format":2/"format":3/' $record`,
 	} {
 		t.Run(name, func(t *testing.T) {
 			inBothModes(t, func(h *rig.Host, config configure) {

@@ -1,15 +1,16 @@
 package main
 
 import (
+	"context"
 	"errors"
-	"fmt"
 	"net/netip"
+	"os"
 	"time"
 
 	"github.com/urfave/cli/v2"
 
+	"github.com/cnimux/cnimux/internal/engine"
 	"github.com/cnimux/cnimux/internal/record"
-	"github.com/cnimux/cnimux/pkg/plan"
 )
 
 // The states of an allocation.
@@ -18,6 +19,7 @@ const (
 	halfMade   = "half-made"
 	stale      = "stale"
 	unreadable = "unreadable"
+	unknown    = "unknown"
 )
 
 // allocation is a record as list and inspect show it. Its JSON is promised to
@@ -57,6 +59,17 @@ type stored struct {
 	store record.Store
 }
 
+// engine returns the engine of the key's folder. It goes by each record's own
+// CNI_PATH, unless the command was given one.
+func (s stored) engine(c *cli.Context) engine.Engine {
+	site := siteOf(c)
+	e := engine.Engine{Store: s.store, Environ: os.Environ(), Log: site.Log}
+	if c.IsSet("cni-path") {
+		e.Path = site.Path
+	}
+	return e
+}
+
 func keysOf(c *cli.Context) ([]stored, error) {
 	var all []stored
 	for _, store := range storesOf(c) {
@@ -72,7 +85,7 @@ func keysOf(c *cli.Context) ([]stored, error) {
 }
 
 // describeAll leaves out the keys that have no record.
-func describeAll(keys []stored) ([]allocation, error) {
+func describeAll(c *cli.Context, keys []stored) ([]allocation, error) {
 	all := []allocation{}
 	for _, key := range keys {
 		rec, err := key.store.Load(key.Key)
@@ -81,63 +94,57 @@ func describeAll(keys []stored) ([]allocation, error) {
 		} else if err != nil {
 			return nil, err
 		} else if rec != nil {
-			all = append(all, describe(rec))
+			all = append(all, describe(c.Context, key.engine(c), rec))
 		}
 	}
 	return all, nil
 }
 
-func describe(rec *record.Record) allocation {
-	view := allocation{ID: rec.ContainerID, Network: rec.Network, Job: jobOf(&rec.Plan), Netns: rec.Namespace.Path, Created: rec.Created, Attachments: []attachment{}}
-	view.State, view.Reason = stateOf(rec)
+func describe(ctx context.Context, e engine.Engine, rec *record.Record) allocation {
+	view := allocation{
+		ID: rec.ContainerID, Network: rec.Network, Job: jobOf(rec), Netns: rec.Namespace.Path, Created: rec.Created,
+		Attachments: []attachment{},
+	}
+	view.State, view.Reason = stateOf(ctx, e, rec)
 	if rec.Cilium != nil {
 		view.Labels = rec.Cilium.Labels
 	}
-	for i, a := range rec.Plan.Attachments {
-		progress := rec.Progress[i]
-		shown := attachment{Network: a.Name, Interface: a.Interface, Primary: i == 0, Addresses: []netip.Prefix{}, Skipped: progress.Skipped}
-		if progress.Link != nil && rec.Holds(i) {
-			shown.MAC, shown.Addresses = progress.Link.MAC, append(shown.Addresses, progress.Link.Addresses...)
+	for _, a := range rec.Attachments {
+		shown := attachment{Network: a.Name, Interface: a.Interface, Primary: a.Primary, Addresses: []netip.Prefix{}, Skipped: a.Skipped}
+		if a.Link != nil && a.AwaitsDel() {
+			shown.MAC, shown.Addresses = a.Link.MAC, append(shown.Addresses, a.Link.Addresses...)
 		}
 		view.Attachments = append(view.Attachments, shown)
 	}
 	return view
 }
 
-func stateOf(rec *record.Record) (state, reason string) {
-	if reason = rec.Abandoned(); reason != "" {
-		return stale, reason
-	}
-	if rec.State != record.Ready {
+func stateOf(ctx context.Context, e engine.Engine, rec *record.Record) (state, reason string) {
+	switch verdict := e.Judge(ctx, rec); {
+	case verdict.Fate == engine.Dead, rec.State == record.Deleting:
+		return stale, verdict.Reason
+	case verdict.Fate == engine.Uncertain:
+		return unknown, verdict.Reason
+	case verdict.Fate == engine.Displaced:
+		return halfMade, verdict.Reason
+	case rec.State != record.Ready:
 		return halfMade, "its ADD is running or was killed; the next ADD or DEL undoes it, or gc once its namespace is gone"
 	}
-	ns := rec.Namespace.Find("")
-	defer ns.Close()
-	for i, a := range rec.Plan.Attachments {
-		if ns != nil && rec.Progress[i].Skipped == "" {
-			if err := ns.Verify(a.Interface, rec.Progress[i].Link); err != nil {
-				return halfMade, fmt.Sprintf("%s: %v", a, err)
-			}
-		}
+	if err := e.Fault(rec); err != nil {
+		return halfMade, err.Error()
 	}
 	return whole, ""
 }
 
-func jobOf(p *plan.Plan) *job {
-	if w := p.Workload; w != nil {
-		return &job{Namespace: w.Namespace, ID: w.JobID, Group: w.Group, Meta: w.Meta, Verified: true}
-	}
-	if len(p.Attachments) == 0 {
+func jobOf(rec *record.Record) *job {
+	j := &job{Verified: rec.Workload != nil}
+	if j.Namespace, j.ID, j.Group = rec.Job(); j.ID == "" {
 		return nil
 	}
-	args, _ := plan.ParseArgs(p.Attachments[0].Args)
-	claimed := &job{}
-	claimed.Namespace, _ = args.Get("NOMAD_NAMESPACE")
-	claimed.Group, _ = args.Get("NOMAD_GROUP_NAME")
-	if claimed.ID, _ = args.Get("NOMAD_JOB_ID"); claimed.ID == "" {
-		return nil
+	if j.Verified {
+		j.Meta = rec.Workload.Meta
 	}
-	return claimed
+	return j
 }
 
 func (j *job) String() string {

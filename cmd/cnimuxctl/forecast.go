@@ -1,16 +1,13 @@
 package main
 
 import (
-	"cmp"
-	"encoding/json"
 	"fmt"
 	"net/netip"
-	"slices"
 	"strings"
 
 	"github.com/cnimux/cnimux/internal/audit"
-	"github.com/cnimux/cnimux/pkg/config"
-	"github.com/cnimux/cnimux/pkg/plan"
+	"github.com/cnimux/cnimux/internal/planner"
+	"github.com/cnimux/cnimux/internal/record"
 )
 
 // forecast is a plan as the plan command shows it. Its JSON is promised to users.
@@ -36,44 +33,25 @@ type planned struct {
 	Args      []string       `json:"args"`
 }
 
-func forecastOf(use audit.Use, p *plan.Plan) forecast {
-	f := forecast{Network: use.Outer.Name, Job: jobOf(p), Advertised: p.Attachments[0].Interface, Warnings: p.Warnings}
+func forecastOf(use audit.Use, p *planner.Plan) forecast {
+	f := forecast{
+		Network: use.Outer.Name, Job: jobOf(p.Record(record.Key{})), Warnings: p.Warnings,
+		Advertised: p.Attachments[0].Interface, DefaultRoute: p.DefaultRoute(), Ports: p.Ports(),
+	}
 	for _, a := range p.Attachments {
-		shown := planned{Network: a.Name, Interface: a.Interface, Optional: a.Optional, IPs: a.IPs, MAC: a.MAC, Routes: a.Routes, Args: strings.Split(a.Args, ";")}
+		shown := planned{
+			Network: a.Name, Interface: a.Interface, Optional: a.Optional, IPs: a.IPs, MAC: a.MAC, Routes: a.Routes,
+			Args: strings.Split(a.FullArgs(p.Workload), ";"),
+		}
 		for _, plugin := range a.Network.Plugins {
 			shown.Plugins = append(shown.Plugins, plugin.Type)
 		}
-		if a.Ports && use.Config.Capabilities["portMappings"] {
-			f.Ports = a.Interface
-		}
 		f.Attachments = append(f.Attachments, shown)
 	}
-	byRank := slices.SortedFunc(slices.Values(p.Attachments), func(a, b plan.Attachment) int { return cmp.Compare(a.Rank, b.Rank) })
-	if i := slices.IndexFunc(byRank, bringsDefault); i >= 0 {
-		f.DefaultRoute = byRank[i].Interface
-	}
-	if endpoint := use.Endpoint(p); endpoint != nil {
+	if endpoint := p.Endpoint(); endpoint != nil {
 		f.Labels = endpoint.Labels
 	}
 	return f
-}
-
-// bringsDefault goes by the network's settings, and takes it that DHCP brings one.
-func bringsDefault(a plan.Attachment) bool {
-	if a.DefaultRoute != nil {
-		return *a.DefaultRoute
-	}
-	return a.Cilium || slices.ContainsFunc(a.Network.Plugins, func(plugin config.Plugin) bool {
-		type route struct{ Dst string }
-		var conf struct {
-			IsDefaultGateway bool
-			IPAM             struct{ Routes []route }
-		}
-		raw, _ := plugin.MarshalJSON()
-		_ = json.Unmarshal(raw, &conf) // other plugins have other shapes
-		return conf.IsDefaultGateway || plugin.IPAM == "dhcp" ||
-			slices.ContainsFunc(conf.IPAM.Routes, func(r route) bool { return strings.HasSuffix(r.Dst, "/0") })
-	})
 }
 
 func (f forecast) write(p *page) {

@@ -10,10 +10,9 @@ import (
 
 	"github.com/urfave/cli/v2"
 
-	"github.com/cnimux/cnimux/internal/mux"
+	"github.com/cnimux/cnimux/internal/engine"
 	"github.com/cnimux/cnimux/internal/record"
 	"github.com/cnimux/cnimux/internal/text"
-	"github.com/cnimux/cnimux/pkg/config"
 )
 
 // What gc did with a record.
@@ -36,7 +35,7 @@ func gcCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "gc",
 		Usage: "undo failed DELs and attachments whose namespace is gone",
-		Description: "It never touches a live allocation, so it is safe at any time.\n\n" + examples(
+		Description: "It undoes only what it can prove dead, so it is safe at any time.\n\n" + examples(
 			"sudo cnimuxctl gc --dry-run", "see what it would undo",
 			"sudo cnimuxctl gc", "undo it"),
 		Flags:  []cli.Flag{&cli.BoolFlag{Name: "dry-run", Usage: "change nothing", DisableDefaultText: true}},
@@ -83,37 +82,31 @@ func progress(line string) {
 	}
 }
 
-// collect gives no outcome for a record that is in use.
+// collect gives no outcome for an allocation that is plainly alive.
 func collect(c *cli.Context, key stored) collected {
-	one := collected{ID: key.ContainerID, Network: key.Network}
-	abandoned := func(rec *record.Record) bool {
-		one.Reason = rec.Abandoned()
-		return one.Reason != ""
-	}
+	one, e := collected{ID: key.ContainerID, Network: key.Network}, key.engine(c)
 	// A first look without the lock keeps gc out of live allocations' way.
 	rec, err := key.store.Load(key.Key)
+	var verdict engine.Verdict
+	if rec != nil {
+		verdict = e.Judge(c.Context, rec)
+	}
+	leftovers := rec == nil && err == nil // of a call that was killed before it had a record
+	if (verdict.Fate == engine.Dead || leftovers) && !c.Bool("dry-run") {
+		verdict, err = e.Collect(c.Context, key.Key)
+	}
+	one.Reason = verdict.Reason
 	switch _, unusable := errors.AsType[*record.Unusable](err); {
 	case unusable:
 		one.Outcome, one.Reason = kept, err.Error()
-		return one
 	case err != nil:
-	case rec != nil && !abandoned(rec), rec == nil && c.Bool("dry-run"):
-		return one
-	case c.Bool("dry-run"):
-		one.Outcome = wouldUndo
-	default:
-		site := siteOf(c)
-		call := &mux.Call{Config: &config.Config{StateDir: string(key.store)}, Environ: os.Environ(), Log: site.Log}
-		if c.IsSet("cni-path") {
-			call.Path = site.Path // else the record's own
-		}
-		var tried bool
-		if tried, err = call.Reap(c.Context, key.Key, abandoned); tried {
-			one.Outcome = undone
-		}
-	}
-	if err != nil {
 		one.Outcome, one.Error = failed, text.Line(err.Error(), 2000)
+	case verdict.Fate == engine.Dead && c.Bool("dry-run"):
+		one.Outcome = wouldUndo
+	case verdict.Fate == engine.Dead:
+		one.Outcome = undone
+	case verdict.Fate != engine.Alive:
+		one.Outcome = kept
 	}
 	return one
 }

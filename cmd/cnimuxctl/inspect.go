@@ -36,7 +36,7 @@ func inspect(c *cli.Context) error {
 	}
 	prefix, network := c.Args().First(), c.String("network")
 	exact := slices.ContainsFunc(keys, func(key stored) bool { return key.ContainerID == prefix })
-	found, err := describeAll(slices.DeleteFunc(keys, func(key stored) bool {
+	found, err := describeAll(c, slices.DeleteFunc(keys, func(key stored) bool {
 		return !strings.HasPrefix(key.ContainerID, prefix) || exact && key.ContainerID != prefix || network != "" && key.Network != network
 	}))
 	switch {

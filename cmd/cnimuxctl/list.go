@@ -21,7 +21,7 @@ func list(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	all, err := describeAll(keys)
+	all, err := describeAll(c, keys)
 	if err != nil {
 		return err
 	}

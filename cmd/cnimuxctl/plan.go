@@ -13,6 +13,7 @@ import (
 
 	"github.com/cnimux/cnimux/internal/audit"
 	"github.com/cnimux/cnimux/internal/nomad"
+	"github.com/cnimux/cnimux/internal/planner"
 	"github.com/cnimux/cnimux/pkg/plan"
 )
 
@@ -29,6 +30,7 @@ func planCommand() *cli.Command {
 			&cli.StringFlag{Name: "select", Usage: "the job's `SELECTION`, as in " + plan.SelectionArg},
 			&cli.StringFlag{Name: "alloc", Usage: "read the job of allocation `ID` from Nomad"},
 			&cli.StringFlag{Name: "namespace", Value: "default", Usage: "without --alloc, the made-up job's `NAMESPACE`"},
+			&cli.StringFlag{Name: "job", Value: "example", Usage: "without --alloc, the made-up job's `ID`"},
 		},
 		Before: arguments(1),
 		BashComplete: completeWith(func(c *cli.Context) (names []string) {
@@ -52,14 +54,17 @@ func showPlan(c *cli.Context) error {
 	if strings.Contains(c.String("select"), ";") {
 		return errors.New(`a selection cannot hold ";"; separate networks with ","`)
 	}
-	workload := &plan.Workload{Region: "global", Namespace: c.String("namespace"), JobID: "example", Group: "example", AllocID: "00000000-0000-0000-0000-000000000000"}
+	workload := &plan.Workload{
+		Region: "global", Namespace: c.String("namespace"), JobID: c.String("job"), JobName: c.String("job"), Group: "example",
+		AllocID: "00000000-0000-0000-0000-000000000000", AllocName: c.String("job") + ".example[0]",
+	}
 	if c.IsSet("alloc") {
 		if workload, err = readWorkload(c.Context, use, c.String("alloc")); err != nil {
 			return err
 		}
 	}
-	use.Args = nomadArgs(c, workload)
-	p, err := use.PlanWith(func() (*plan.Workload, error) { return workload, nil })
+	lookUp := func() (*plan.Workload, error) { return workload, nil }
+	p, err := use.Plan(planner.Request{Interface: "eth0", Args: nomadArgs(c, workload), Workload: lookUp})
 	if err != nil {
 		return err
 	}

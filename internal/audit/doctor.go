@@ -17,10 +17,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cnimux/cnimux/internal/cilium"
 	"github.com/cnimux/cnimux/internal/delegate"
+	"github.com/cnimux/cnimux/internal/driver/cilium"
 	"github.com/cnimux/cnimux/internal/host"
 	"github.com/cnimux/cnimux/internal/nomad"
+	"github.com/cnimux/cnimux/internal/quirks"
 	"github.com/cnimux/cnimux/internal/sandbox"
 	"github.com/cnimux/cnimux/pkg/config"
 	"github.com/cnimux/cnimux/pkg/plan"
@@ -144,7 +145,7 @@ func askNomad(ctx context.Context, cfg *config.Nomad) (string, error) {
 }
 
 func (d *doctor) plugin(plugin config.Plugin, subnets []netip.Prefix) {
-	for _, binary := range delegate.Binaries(plugin) {
+	for _, binary := range quirks.Binaries(plugin) {
 		d.binary(binary)
 	}
 	d.linkType(plugin.Type)
@@ -199,7 +200,7 @@ func (d *doctor) binary(name string) {
 }
 
 func (d *doctor) linkType(plugin string) {
-	if kind, module := delegate.LinkType(plugin); kind != "" {
+	if kind, module := quirks.Of(plugin).LinkKind, quirks.Of(plugin).Module; kind != "" {
 		d.check("kernel "+kind, func(context.Context) (string, error) {
 			return "supported", withFix(sandbox.TryLink(kind), "try modprobe "+module)
 		})

@@ -6,13 +6,12 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/cnimux/cnimux/internal/catalog"
-	"github.com/cnimux/cnimux/internal/mux"
+	"github.com/cnimux/cnimux/internal/planner"
 	"github.com/cnimux/cnimux/pkg/config"
 )
 
@@ -25,7 +24,7 @@ type Site struct {
 
 // Use is one appearance of cnimux in a conflist.
 type Use struct {
-	*mux.Call
+	*planner.Planner
 	File    *catalog.File
 	Outer   config.Network
 	Index   int   // of the plugin in Outer
@@ -75,7 +74,7 @@ func (s Site) usesIn(file *catalog.File) []Use {
 	// Children are looked for beside the file too, so that a folder can be
 	// checked before it is installed.
 	dirs := append([]string{filepath.Dir(file.Path)}, s.ConfDirs...)
-	environ := append(os.Environ(), "NETCONFPATH="+strings.Join(dirs, string(filepath.ListSeparator)))
+	netconfpath := strings.Join(dirs, string(filepath.ListSeparator))
 	var uses []Use
 	for i, plugin := range outer.Plugins {
 		if plugin.Type != config.Type {
@@ -84,8 +83,7 @@ func (s Site) usesIn(file *catalog.File) []Use {
 		raw, _ := plugin.MarshalJSON()
 		cfg, invalid := config.Parse(raw)
 		cfg.Name, cfg.CNIVersion = outer.Name, outer.CNIVersion
-		call := &mux.Call{Config: cfg, Interface: "eth0", Path: s.Path, Environ: environ, Log: s.Log}
-		uses = append(uses, Use{Call: call, File: file, Outer: outer, Index: i, Invalid: invalid})
+		uses = append(uses, Use{Planner: planner.New(cfg, s.Path, netconfpath, s.Log), File: file, Outer: outer, Index: i, Invalid: invalid})
 	}
 	return uses
 }
@@ -126,7 +124,7 @@ func (u Use) members() []member {
 	for i, e := range u.Config.Networks {
 		members = append(members, member{Entry: e, at: []string{"networks", fmt.Sprint(i)}})
 	}
-	for _, e := range mux.Selectable(u.Config, u.Catalog()) {
+	for _, e := range u.Selectable() {
 		if e.Name != u.Outer.Name && !slices.ContainsFunc(members, func(m member) bool { return m.Name == e.Name }) {
 			members = append(members, member{Entry: e, at: []string{"selectable"}})
 		}
@@ -135,8 +133,8 @@ func (u Use) members() []member {
 		m := &members[i]
 		if m.Plugins != nil {
 			m.network = config.Network{Name: m.Name, Plugins: m.Plugins}
-		} else if m.network, m.err = u.Catalog().Find(m.Name); m.err == nil && m.Name != config.NomadBridge {
-			m.file, _ = u.Catalog().Locate(m.Name)
+		} else if m.network, m.err = u.Catalog.Find(m.Name); m.err == nil && m.Name != config.NomadBridge {
+			m.file, _ = u.Catalog.Locate(m.Name)
 		}
 		m.subnets = m.network.Subnets()
 	}

@@ -106,10 +106,10 @@ func (r *Report) warnOfOverlaps(u Use, members []member) {
 }
 
 func (r *Report) warnOfRule(u Use, rule config.Selectable, at []string) {
-	if rule.Name != "" && !slices.ContainsFunc(u.Catalog().Names(), func(name string) bool { return text.Matches(name, rule.Name) }) {
+	if rule.Name != "" && !slices.ContainsFunc(u.Catalog.Names(), func(name string) bool { return text.Matches(name, rule.Name) }) {
 		r.add(Note, u.File, at, fmt.Errorf("no network matches %q yet", rule.Name))
 	}
-	for _, file := range u.Catalog().Files() {
+	for _, file := range u.Catalog.Files() {
 		if file.Err == nil && offered(file) && file.Name != u.Outer.Name && text.Matches(file.Name, rule.Name) {
 			r.add(Warning, u.File, at, fmt.Errorf(`any job can reach %q directly as "cni/%[1]s", past this rule; move %s into %s`,
 				file.Name, file.Path, filepath.Join(filepath.Dir(file.Path), catalog.ChildDir)))

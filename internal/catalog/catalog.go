@@ -15,6 +15,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/cnimux/cnimux/internal/driver/nomadbridge"
 	"github.com/cnimux/cnimux/internal/text"
 	"github.com/cnimux/cnimux/pkg/config"
 )
@@ -39,7 +40,7 @@ func Dirs(configured []string, netconfpath string) []string {
 // Catalog serves one call: it reads the folders once, when first asked.
 type Catalog struct {
 	Dirs   []string
-	Bridge Bridge
+	Bridge nomadbridge.Bridge
 	Log    *slog.Logger
 	files  []*File
 	read   bool

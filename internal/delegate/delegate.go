@@ -4,6 +4,8 @@
 package delegate
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -19,6 +21,7 @@ import (
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/containernetworking/cni/pkg/version"
 
+	"github.com/cnimux/cnimux/internal/quirks"
 	"github.com/cnimux/cnimux/internal/text"
 	"github.com/cnimux/cnimux/pkg/config"
 	"github.com/cnimux/cnimux/pkg/result"
@@ -38,6 +41,7 @@ type Call struct {
 	Network                             config.Network
 	Plugin                              config.Plugin
 	ContainerID, Netns, Interface, Args string
+	Binary                              string // to run in the plugin's place, with its config
 	Prev                                *types100.Result
 	Keys                                map[string]any // further keys for its config
 	Env                                 []string       // further variables
@@ -46,6 +50,9 @@ type Call struct {
 // since gives the CNI version that brought a command. For DEL it is the one
 // that brought prevResult.
 var since = map[string]string{"CHECK": "0.4.0", "DEL": "0.4.0", "STATUS": "1.1.0", "GC": "1.1.0"}
+
+// maxObjects bounds a result, each of whose objects takes far more room in memory than in JSON.
+const maxObjects = 20000
 
 // Run makes the call, and for ADD returns the result. Any error is an *Error.
 func (r *Runner) Run(ctx context.Context, call Call) (*types100.Result, error) {
@@ -64,6 +71,10 @@ func (r *Runner) Run(ctx context.Context, call Call) (*types100.Result, error) {
 	}
 	if call.Command != "ADD" {
 		return nil, nil
+	}
+	if bytes.Count(out, []byte("{")) > maxObjects || bytes.Count(out, []byte(",")) > 8*maxObjects {
+		cause := fmt.Sprintf("its result is over the limit of %d interfaces, addresses and routes", maxObjects)
+		return nil, explain(call.Plugin.Type, &Error{Code: types.ErrDecodingFailure, Cause: cause, Unfinished: true})
 	}
 	decoded, err := result.Decode(out)
 	if err != nil {
@@ -96,28 +107,30 @@ func (r *Runner) runAs(ctx context.Context, call Call, cniVersion string) ([]byt
 		return nil, err
 	}
 	stdin, _ := plugin.MarshalJSON()
-	return r.exec(ctx, call.Plugin.Type, stdin, r.environ(call))
+	return r.exec(ctx, cmp.Or(call.Binary, call.Plugin.Type), stdin, r.environ(call))
 }
 
-// environ returns a child's environment, which never holds Nomad's credentials.
+// environ returns a child's environment. Only this project's plugins get Nomad's credentials.
 func (r *Runner) environ(call Call) []string {
 	env := slices.DeleteFunc(slices.Clone(r.Environ), func(pair string) bool {
-		return strings.HasPrefix(pair, "NOMAD_TOKEN=") || strings.HasPrefix(pair, "NOMAD_HTTP_AUTH=")
+		secret := strings.HasPrefix(pair, "NOMAD_TOKEN=") || strings.HasPrefix(pair, "NOMAD_HTTP_AUTH=")
+		return secret && !quirks.UsesNomad(call.Plugin)
 	})
 	return append(append(env, call.Env...), // of two values for a variable, os/exec takes the last
 		"CNI_COMMAND="+call.Command, "CNI_CONTAINERID="+call.ContainerID, "CNI_NETNS="+call.Netns,
 		"CNI_IFNAME="+call.Interface, "CNI_ARGS="+call.Args, "CNI_PATH="+strings.Join(r.Path, string(filepath.ListSeparator)))
 }
 
-// checksBadly reports whether a failed call was the CHECK of an old portmap,
-// which demands IPv6 rules of an IPv4 attachment. Distributions build it
-// without a version, so the CNI versions that it speaks have to date it.
+// checksBadly reports whether a failed call was the CHECK of a release whose
+// CHECK is known to be wrong. Distributions build plugins without a version, so
+// the CNI versions that one speaks have to date it.
 func (r *Runner) checksBadly(ctx context.Context, call Call) bool {
-	if call.Command != "CHECK" || call.Plugin.Type != "portmap" {
+	soundSince := quirks.Of(call.Plugin.Type).SoundCheckSince
+	if call.Command != "CHECK" || soundSince == "" {
 		return false
 	}
 	spoken, err := r.Versions(ctx, call.Plugin.Type)
-	return err == nil && !slices.Contains(spoken, "1.1.0")
+	return err == nil && !slices.Contains(spoken, soundSince)
 }
 
 func refusesVersion(err error) bool {
@@ -173,21 +186,11 @@ func (r *Runner) Find(plugin string) (string, error) {
 // Installed checks that every binary that a network needs is there.
 func (r *Runner) Installed(network config.Network) error {
 	for _, plugin := range network.Plugins {
-		for _, binary := range Binaries(plugin) {
+		for _, binary := range quirks.Binaries(plugin) {
 			if _, err := r.Find(binary); err != nil {
 				return &Error{Plugin: binary, Code: types.ErrInvalidNetworkConfig, Cause: err.Error()}
 			}
 		}
 	}
 	return nil
-}
-
-// Binaries returns a plugin's own, and its IPAM's if ipam.type surely names
-// one. Some plugins, Cilium among them, use that key for modes of their own.
-func Binaries(plugin config.Plugin) []string {
-	if slices.Contains([]string{"host-local", "static", "dhcp"}, plugin.IPAM) || plugin.IPAM != "" &&
-		slices.Contains([]string{"bridge", "ptp", "macvlan", "ipvlan", "vlan", "host-device", "dummy", "tap"}, plugin.Type) {
-		return []string{plugin.Type, plugin.IPAM}
-	}
-	return []string{plugin.Type}
 }

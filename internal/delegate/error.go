@@ -2,9 +2,10 @@ package delegate
 
 import (
 	"errors"
-	"strings"
 
 	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/cnimux/cnimux/internal/quirks"
 )
 
 // Error is a plugin's failure.
@@ -43,20 +44,6 @@ func Unfinished(err error) bool {
 	return ok && e.Unfinished
 }
 
-// LinkType returns the kind of link that a reference plugin makes, and the
-// kernel module that provides it, or "" for any other plugin.
-func LinkType(plugin string) (kind, module string) {
-	switch plugin {
-	case "vlan":
-		return "vlan", "8021q"
-	case "ptp":
-		return "veth", "veth"
-	case "bridge", "macvlan", "ipvlan", "dummy":
-		return plugin, plugin
-	}
-	return "", ""
-}
-
 // explain names the plugin, and adds the fix for failures that have a usual one.
 func explain(plugin string, err error) *Error {
 	e, ok := errors.AsType[*Error](err)
@@ -64,27 +51,8 @@ func explain(plugin string, err error) *Error {
 		e = &Error{Code: types.ErrInternal, Cause: err.Error()}
 	}
 	e.Plugin = plugin
-	switch cause := strings.ToLower(e.Cause); {
-	case strings.Contains(cause, "operation not supported"), strings.Contains(cause, "unknown device type"):
-		if _, module := LinkType(plugin); module != "" {
-			e.Cause += "; the kernel module may be missing: try modprobe " + module
-		} else {
-			e.Cause += "; a kernel module that the plugin needs may be missing"
-		}
-	case strings.Contains(cause, "link not found") && (strings.HasSuffix(plugin, "vlan") || strings.Contains(cause, "master")):
-		e.Cause += `; create that device on the host, or correct "master"`
-	case plugin == "vlan" && strings.Contains(cause, "file exists"):
-		e.Cause += "; a master has room for one link per VLAN id: to share a VLAN, use macvlan on a host's VLAN device"
-	case plugin == "macvlan" && strings.Contains(cause, "address already in use"):
-		e.Cause += "; another link on its master has that MAC address: choose another"
-	case strings.Contains(cause, "no default route interface found"):
-		e.Cause += `; name the host's device in "master"`
-	case strings.Contains(cause, "failed to allocate all requested ips"):
-		e.Cause += "; ask only for addresses in the network's ranges, and for one in each"
-	case strings.Contains(cause, "no ip ranges specified"):
-		e.Cause += `; set "subnet" or "ranges" in its "ipam"`
-	case strings.Contains(cause, "error dialing dhcp daemon"):
-		e.Cause += "; start the plugin's daemon with: dhcp daemon"
+	if fix := quirks.Fix(plugin, e.Cause); fix != "" {
+		e.Cause += "; " + fix
 	}
 	return e
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/cnimux/cnimux/internal/text"
+	"github.com/cnimux/cnimux/internal/wait"
 	"github.com/cnimux/cnimux/pkg/config"
 )
 
@@ -23,7 +24,7 @@ const (
 	pipeGrace = time.Second
 	// killGrace is how long a killed plugin may take to end. One that is stuck
 	// in the kernel never does, and is then left behind.
-	killGrace = 5 * time.Second
+	killGrace = 1500 * time.Millisecond
 	// upgradeGrace is how long a binary may be absent or incomplete.
 	upgradeGrace = time.Second
 	maxStderr    = 64 << 10
@@ -34,18 +35,19 @@ var errFlood = fmt.Errorf("it printed more than the limit of %d MiB", config.Max
 // exec runs a plugin and returns its output. It waits out an upgrade that is
 // overwriting the binary.
 func (r *Runner) exec(ctx context.Context, plugin string, stdin []byte, env []string) ([]byte, error) {
-	for begun := time.Now(); ; time.Sleep(20 * time.Millisecond) {
-		child, err := r.start(ctx, plugin, stdin, env)
-		if err == nil {
-			return r.wait(child, plugin)
+	var err error
+	begun := time.Now()
+	for range wait.Attempts(ctx, 20*time.Millisecond, 20*time.Millisecond) {
+		var started *child
+		if started, err = r.start(ctx, plugin, stdin, env); err == nil {
+			return r.wait(started, plugin)
 		}
-		if ctx.Err() != nil {
-			return nil, &Error{Code: types.ErrTryAgainLater, Unstarted: true, Cause: fmt.Sprintf("it was not started (%v): %v", err, context.Cause(ctx))}
-		}
-		if !errors.Is(err, syscall.ETXTBSY) && time.Since(begun) > upgradeGrace {
+		if ctx.Err() == nil && !errors.Is(err, syscall.ETXTBSY) && time.Since(begun) > upgradeGrace {
 			return nil, &Error{Code: types.ErrInternal, Unstarted: true, Cause: "it cannot be started: " + err.Error()}
 		}
 	}
+	cause := fmt.Sprintf("it was not started (%v): %v", err, context.Cause(ctx))
+	return nil, &Error{Code: types.ErrTryAgainLater, Unstarted: true, Cause: cause}
 }
 
 // child is a running plugin, with its descendants in a process group of their own.

@@ -1,148 +1,124 @@
-// Package mux is the plugin: ADD, DEL, CHECK, STATUS and GC, each in the file
-// of its name. Start with add.go.
+// Package mux is cnimux's five verbs, each in the file of its name. Start with add.go.
 //
 // Data moves one way: request, config, workload, plan, record, children,
-// routes, result. All deciding is done once the plan exists. What follows
-// carries it out (attach.go), or undoes it from the record (undo.go).
+// routes, result. The planner does all the deciding. The engine carries the
+// plan out, or undoes it from the record.
 package mux
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
-	"slices"
-	"strings"
-	"sync"
-	"time"
+	"os"
+	"path/filepath"
+	"syscall"
 
 	"github.com/containernetworking/cni/pkg/types"
+	types100 "github.com/containernetworking/cni/pkg/types/100"
 
-	"github.com/cnimux/cnimux/internal/catalog"
-	"github.com/cnimux/cnimux/internal/cilium"
-	"github.com/cnimux/cnimux/internal/delegate"
+	"github.com/cnimux/cnimux/internal/cniproto"
+	"github.com/cnimux/cnimux/internal/engine"
+	"github.com/cnimux/cnimux/internal/planner"
 	"github.com/cnimux/cnimux/internal/record"
-	"github.com/cnimux/cnimux/internal/sandbox"
+	"github.com/cnimux/cnimux/internal/recovery"
 	"github.com/cnimux/cnimux/pkg/config"
+	"github.com/cnimux/cnimux/pkg/result"
 )
 
-// Call is one request, from a runtime or from cnimuxctl.
-type Call struct {
-	Config                              *config.Config
-	ContainerID, Netns, Interface, Args string
-	Path                                []string // the folders of CNI_PATH
-	Environ                             []string
-	Log                                 *slog.Logger
-
-	stdin   []byte
-	catalog *catalog.Catalog
-	invalid error // what is wrong with Config, which DEL and CHECK can do without
+// Plugin is cnimux.
+var Plugin = cniproto.Plugin{
+	Name:   config.Type,
+	Add:    func(ctx context.Context, r *cniproto.Request) ([]byte, error) { return newCall(r).add(ctx) },
+	Del:    func(ctx context.Context, r *cniproto.Request) error { return newCall(r).del(ctx) },
+	Check:  func(ctx context.Context, r *cniproto.Request) error { return newCall(r).check(ctx) },
+	Status: func(ctx context.Context, r *cniproto.Request) error { return newCall(r).status(ctx) },
+	GC:     func(ctx context.Context, r *cniproto.Request) error { return newCall(r).gc(ctx) },
 }
 
-func (c *Call) key() record.Key {
-	return record.Key{Network: c.Config.Name, ContainerID: c.ContainerID, Interface: c.Interface}
+// call is a request, with what its config makes of cnimux.
+type call struct {
+	*cniproto.Request
+	key     record.Key
+	config  *config.Config
+	invalid error // what is wrong with the config, which DEL and CHECK can do without
+	planner *planner.Planner
+	engine  engine.Engine
 }
 
-func (c *Call) store() record.Store { return record.Store(c.Config.StateDir) }
-
-func (c *Call) runner() *delegate.Runner {
-	return &delegate.Runner{Path: c.Path, Environ: c.Environ, Log: c.Log}
+func newCall(r *cniproto.Request) *call {
+	c := &call{Request: r, key: record.Key{Network: r.Name, ContainerID: r.ContainerID, Interface: r.Interface}}
+	cfg, err := parse(r.Config)
+	if fault, ok := errors.AsType[*config.Error](err); ok { // the first; cnimuxctl validate shows them all
+		c.invalid = cniproto.Coded(types.ErrInvalidNetworkConfig, fmt.Errorf("cnimux config: %w", fault))
+	}
+	cfg.Name, cfg.CNIVersion = r.Name, r.CNIVersion
+	log := newLogger(cfg, r).With("command", r.Command, "container", r.ContainerID)
+	c.config, c.planner = cfg, planner.New(cfg, r.Path, r.Getenv("NETCONFPATH"), log)
+	c.engine = engine.Engine{Store: record.Store(cfg.StateDir), Path: r.Path, Environ: r.Environ, Log: log}
+	return c
 }
 
-func getenv(environ []string, key string) (value string) {
-	for _, pair := range environ {
-		if v, ok := strings.CutPrefix(pair, key+"="); ok {
-			value = v
+// parse leaves out what the runtime has added since ADD, if that takes the config over its limit.
+func parse(data []byte) (*config.Config, error) {
+	var keys map[string]json.RawMessage
+	if len(data) > config.MaxSize && json.Unmarshal(data, &keys) == nil {
+		for _, key := range []string{"prevResult", cniproto.ValidKey, cniproto.MisprintedValidKey} {
+			delete(keys, key)
 		}
+		data, _ = json.Marshal(keys) // it was JSON a moment ago
 	}
-	return value
+	return config.Parse(data)
 }
 
-func within(ctx context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
-	return context.WithTimeoutCause(ctx, limit, fmt.Errorf(`timed out after %s; raise "timeout" if it needs longer`, limit))
-}
-
-// bounded gives up on work that takes no context, such as a wait for another
-// program's lock.
-func bounded(ctx context.Context, limit time.Duration, work func() error) error {
-	ctx, cancel := within(ctx, limit)
-	defer cancel()
-	done := make(chan error, 1)
-	go func() { done <- guard(work) }()
-	select {
-	case err := <-done:
-		return err
-	case <-ctx.Done():
-		return context.Cause(ctx)
+func newLogger(cfg *config.Config, r *cniproto.Request) *slog.Logger {
+	var level slog.Level
+	if level.UnmarshalText([]byte(cfg.LogLevel)) != nil {
+		level = slog.LevelWarn
 	}
-}
-
-// lock waits for a record's lock.
-func (c *Call) lock(ctx context.Context, key record.Key) (*record.Lock, error) {
-	lock, err := c.store().Lock(ctx, key)
-	if errors.Is(err, record.ErrBusy) {
-		return nil, coded(types.ErrTryAgainLater, err)
+	options := &slog.HandlerOptions{Level: level}
+	log := slog.New(slog.NewTextHandler(r.Stderr, options))
+	if !filepath.IsAbs(cfg.LogFile) {
+		return log
 	}
-	return lock, coded(types.ErrIOFailure, err)
+	file, err := os.OpenFile(cfg.LogFile, os.O_WRONLY|os.O_APPEND|os.O_CREATE|syscall.O_NONBLOCK, 0o600)
+	if err != nil {
+		log.Warn("logging to stderr, as logFile cannot be opened", "error", err)
+		return log
+	}
+	return slog.New(slog.NewTextHandler(file, options))
 }
 
-// lockIfAble is lock for DEL and CHECK, which must work even where nothing can
-// be written. No ADD can be under way there either.
-func (c *Call) lockIfAble(ctx context.Context) (*record.Lock, error) {
-	// An ADD in flight may need its deadline, and as long again to roll back.
-	ctx, cancel := within(context.WithoutCancel(ctx), 2*c.Config.Timeout+10*time.Second)
-	defer cancel()
-	lock, err := c.lock(ctx, c.key())
-	if codeOf(err, 0) == types.ErrIOFailure {
-		c.Log.Warn("going on without a lock", "error", err)
+// prevResult returns the result that the runtime passed, or nil.
+func (c *call) prevResult() (*types100.Result, error) {
+	if c.config.PrevResult == nil {
 		return nil, nil
 	}
-	return lock, err
+	prev, err := result.Decode(c.config.PrevResult)
+	if err != nil {
+		return nil, cniproto.Coded(types.ErrDecodingFailure, fmt.Errorf("prevResult: %w", err))
+	}
+	// Before CNI 0.3.0 a result names no interface, and means the runtime's.
+	if len(prev.Interfaces) == 0 {
+		prev = result.Follow(nil, c.Netns, result.Part{Interface: c.Interface, Result: prev})
+	}
+	return prev, nil
 }
 
-// session is work on one record, under its lock.
-type session struct {
-	rec    *record.Record
-	store  record.Store
-	lock   *record.Lock     // nil if the state folder is read-only
-	ns     *sandbox.Sandbox // nil if the namespace is gone
-	runner *delegate.Runner
-	log    *slog.Logger
-	behind sync.Once // for the warning that the record is not up to date
+// load returns the call's record, one rebuilt in the place of a damaged one, or nil.
+func (c *call) load() (*record.Record, error) {
+	rec, err := c.engine.Store.Load(c.key)
+	if _, unusable := errors.AsType[*record.Unusable](err); unusable {
+		return c.rebuild(err), nil
+	}
+	return rec, cniproto.Coded(types.ErrIOFailure, err)
 }
 
-func (c *Call) session(rec *record.Record, lock *record.Lock, ns *sandbox.Sandbox) *session {
-	runner := c.runner()
-	runner.Hold = lock.Family()
-	for _, dir := range rec.Path {
-		if !slices.Contains(runner.Path, dir) {
-			runner.Path = append(slices.Clip(runner.Path), dir)
-		}
+func (c *call) rebuild(loadErr error) *record.Record {
+	lost := recovery.Request{Key: c.key, Netns: c.Netns, Args: c.Args, Planner: c.planner, Store: c.engine.Store, Log: c.engine.Log}
+	if c.Command != "ADD" { // whose prevResult is the earlier plugins' alone
+		lost.Cached, _ = c.prevResult()
 	}
-	return &session{rec: rec, store: c.store(), lock: lock, ns: ns, runner: runner, log: c.Log}
-}
-
-// call returns a command for plugin k of attachment i, in the record's namespace.
-func (s *session) call(command string, i, k int) delegate.Call {
-	a := s.rec.Plan.Attachments[i]
-	call := delegate.Call{
-		Command: command, Network: a.Network, Plugin: a.Network.Plugins[k], Prev: s.rec.Progress[i].Result,
-		ContainerID: s.rec.ContainerID, Interface: a.Interface, Args: a.Args,
-	}
-	if s.ns != nil {
-		call.Netns = s.ns.ID.Path
-	}
-	if a.Cilium && s.rec.Cilium != nil {
-		call.Env = []string{cilium.SocketVariable + "=" + s.rec.Cilium.Socket}
-	}
-	return call
-}
-
-// runWithin gives a call a deadline of its own, so that a hung plugin cannot
-// starve the rest.
-func runWithin(ctx context.Context, runner *delegate.Runner, limit time.Duration, call delegate.Call) error {
-	ctx, cancel := within(ctx, limit)
-	defer cancel()
-	_, err := runner.Run(ctx, call)
-	return err
+	return lost.Rebuild(loadErr)
 }

@@ -1,27 +1,20 @@
 package mux
 
-import (
-	"context"
-	"errors"
-
-	"github.com/containernetworking/cni/pkg/types"
-
-	"github.com/cnimux/cnimux/internal/record"
-)
+import "context"
 
 // del undoes the record, or with no usable one, what the config suggests.
-func (c *Call) del(ctx context.Context) error {
-	lock, err := c.lockIfAble(ctx)
+func (c *call) del(ctx context.Context) error {
+	op, err := c.engine.BeginIfAble(ctx, c.key, c.config.Timeout)
 	if err != nil {
 		return err
 	}
-	defer lock.Unlock()
-	rec, err := c.store().Load(c.key())
-	if _, unusable := errors.AsType[*record.Unusable](err); err != nil && !unusable {
-		return coded(types.ErrIOFailure, err)
+	defer op.End()
+	rec, err := c.load()
+	if err != nil {
+		return err
 	}
 	if rec == nil {
-		rec = c.rebuild(err)
+		rec = c.rebuild(nil)
 	}
-	return c.undo(ctx, rec, lock)
+	return op.Undo(ctx, rec, c.Netns)
 }

@@ -11,20 +11,26 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cnimux/cnimux/internal/wait"
 )
 
-// orphanGrace is how long a killed call's children may take to finish on
+// OrphanGrace is how long a killed call's children may take to finish on
 // their own, which is cleaner than being cut off in the middle of a step.
-const orphanGrace = 2 * time.Second
+const OrphanGrace = 2 * time.Second
+
+// maxKills is how often they are killed. Any that outlast it are stuck in the
+// kernel, and will run no further.
+const maxKills = 20
 
 // ErrBusy is the error for a lock that another call did not give up in time.
 var ErrBusy = errors.New("another call is still running")
 
 // Lock is the right to work on a record. It is two locks on one file. The
-// owner's dies with its process. The family's is inherited by children, so
+// owner's dies with its process. The other is inherited by children, so
 // that the next call can tell when those of a killed call are still at work.
 type Lock struct {
-	owner, family *os.File
+	owner, inherited *os.File
 }
 
 // Lock waits for a key's lock. With a context that is done, it tries once.
@@ -48,24 +54,22 @@ func (s Store) lock(ctx context.Context, path string) (*Lock, error) {
 	if err := os.MkdirAll(string(s), 0o700); err != nil {
 		return nil, unwritable(err)
 	}
-	for pause := time.Millisecond; ; pause = min(2*pause, 50*time.Millisecond) {
+	for range wait.Attempts(ctx, time.Millisecond, 50*time.Millisecond) {
 		owner, err := tryOwn(path)
 		if err != nil {
 			return nil, unwritable(err)
 		}
-		if owner != nil {
-			l := &Lock{owner: owner}
-			if err = l.Settle(); err != nil {
-				_ = owner.Close()
-				return nil, err
-			}
-			return l, nil
+		if owner == nil {
+			continue
 		}
-		if ctx.Err() != nil {
-			return nil, fmt.Errorf("%w: %w", ErrBusy, context.Cause(ctx))
+		l := &Lock{owner: owner}
+		if err = l.WaitForOrphans(); err != nil {
+			_ = owner.Close()
+			return nil, err
 		}
-		time.Sleep(pause)
+		return l, nil
 	}
+	return nil, fmt.Errorf("%w: %w", ErrBusy, context.Cause(ctx))
 }
 
 // tryOwn returns nil if another call owns the file.
@@ -87,30 +91,32 @@ func tryOwn(path string) (*os.File, error) {
 	return nil, err
 }
 
-// Settle returns once no child of an earlier call, or of this one so far, is
+// WaitForOrphans returns once no child of an earlier call, or of this one so far, is
 // running. It kills those that do not end on their own.
-func (l *Lock) Settle() (err error) {
+func (l *Lock) WaitForOrphans() (err error) {
 	if l == nil {
 		return nil
 	}
-	if l.family != nil {
-		_ = l.family.Close()
+	if l.inherited != nil {
+		_ = l.inherited.Close()
 	}
-	if l.family, err = os.Open(l.owner.Name()); err != nil {
+	if l.inherited, err = os.Open(l.owner.Name()); err != nil {
 		return fmt.Errorf("opening the lock: %w", err)
 	}
-	for begun := time.Now(); unix.Flock(int(l.family.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil; time.Sleep(10 * time.Millisecond) {
-		if time.Since(begun) > 3*orphanGrace {
-			return nil // they are stuck in the kernel, and will run no further
+	begun, kills := time.Now(), 0
+	for range wait.Attempts(context.Background(), time.Millisecond, 20*time.Millisecond) {
+		if unix.Flock(int(l.inherited.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil || kills == maxKills {
+			break
 		}
-		if time.Since(begun) > orphanGrace {
+		if time.Since(begun) > OrphanGrace {
 			l.killHolders()
+			kills++
 		}
 	}
 	return nil
 }
 
-// killHolders kills the processes that inherited the family's lock, with their
+// killHolders kills the processes that inherited the lock, with their
 // process groups. A call that waits for the lock has the file open, but holds none.
 func (l *Lock) killHolders() {
 	lock, err := l.owner.Stat()
@@ -136,12 +142,12 @@ func (l *Lock) killHolders() {
 	}
 }
 
-// Family returns the file that children must inherit.
-func (l *Lock) Family() *os.File {
+// InheritedLock returns the file that children must inherit.
+func (l *Lock) InheritedLock() *os.File {
 	if l == nil {
 		return nil
 	}
-	return l.family
+	return l.inherited
 }
 
 // Unlock removes the lock's file, so that nothing is left that names the
@@ -151,6 +157,6 @@ func (l *Lock) Unlock() {
 		return
 	}
 	_ = os.Remove(l.owner.Name())
-	_ = l.family.Close()
+	_ = l.inherited.Close()
 	_ = l.owner.Close()
 }

@@ -2,60 +2,86 @@
 // that DEL and CHECK need nothing else; and it locks each record.
 //
 // A record is a file of JSON lines. The first holds the whole plan, and is
-// durable before any child runs. Each further line notes a step. Those are
-// not synced: they survive a killed process, and what they describe does not
-// survive a crash of the host. A line that does not parse is passed over.
+// durable before any child runs. Each further line notes a step. Those are not
+// synced, so a crash of the host may lose any: what no line says is Unknown.
 package record
 
 import (
-	"bytes"
 	"encoding/json"
-	"errors"
-	"fmt"
-	"os"
 	"slices"
-	"sync"
 	"time"
 
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 
 	"github.com/cnimux/cnimux/internal/sandbox"
+	"github.com/cnimux/cnimux/pkg/config"
 	"github.com/cnimux/cnimux/pkg/plan"
 )
 
-// format is the version of the file's layout. Every version keeps the keys
-// "format" and "namespace" in its first line, so that an older binary can
-// still tell whether a task is running.
-const format = 1
-
 // State is how far a record has come.
+//
+//	Adding → Ready → Deleting → (removed)
+//	   └────────────────┘ a failed ADD
 type State string
 
-// The states, in the order in which a record passes through them.
+// The states of a record.
 const (
 	Adding   State = ""
 	Ready    State = "ready"
 	Deleting State = "deleting"
 )
 
+// PluginState is how far one plugin of an attachment has come.
+//
+//	Unknown → Started → Added ──→ Deleted
+//	   │         └────→ Refused ───┤
+//	   └──────────────→ NotRun ────┘
+//
+// A plugin is NotRun only once the ADD has given up on it, and has said so.
+type PluginState string
+
+// The states of a plugin.
+const (
+	Unknown PluginState = "unknown" // it counts as started
+	NotRun  PluginState = "not-run"
+	Started PluginState = "started" // its ADD began, and may have been cut short
+	Refused PluginState = "refused" // its ADD failed in good order
+	Added   PluginState = "added"
+	Deleted PluginState = "deleted"
+)
+
 // Record is one ADD.
 type Record struct {
-	Format int `json:"format"`
 	Key
-	Namespace sandbox.ID    `json:"namespace"`
-	Created   time.Time     `json:"created"`
-	Path      []string      `json:"path"` // CNI_PATH
-	Timeout   time.Duration `json:"timeout"`
-	Parallel  bool          `json:"parallel,omitempty"`
-	Slot      int           `json:"slot,omitempty"`
-	Cilium    *Cilium       `json:"cilium,omitempty"`
-	Plan      plan.Plan     `json:"plan"`
+	Namespace sandbox.ID
+	Host      sandbox.View // from where the ADD saw the host; zero in a record of format 1
+	Created   time.Time
+	Resumed   bool // the ADD repeats one from before a reboot
 
-	State    State      `json:"-"`
-	Progress []Progress `json:"-"` // one for each attachment
+	Path     []string // CNI_PATH
+	Timeout  time.Duration
+	Parallel bool
+	Nomad    *config.Nomad
+	Cilium   *Cilium
+	AllocDir []string
 
-	file string // "" until it is on disk
-	mu   sync.Mutex
+	Workload      *plan.Workload // with listed meta only; nil unless it was read from Nomad
+	Choice        *Choice        // nil unless it was read with the workload
+	RuntimeConfig map[string]json.RawMessage
+
+	Routed         bool
+	UDPReplies     bool
+	Slot           int  // keeps its tables and metrics apart from another record's in the namespace
+	ReleaseRouting bool // its routes and rules are those of record format 1
+
+	Attachments []*Attachment // the primary first
+	Inherited   []*Attachment // interfaces that earlier plugins made, which take part in routing
+
+	State State
+	// Moved is the namespace in which the runtime last showed the container, if not in Namespace.
+	Moved sandbox.ID
+
+	disk log
 }
 
 // Cilium is the agent that has the allocation's endpoint, and its labels.
@@ -64,138 +90,102 @@ type Cilium struct {
 	Labels []string `json:"labels,omitempty"`
 }
 
+// Choice is how the job chose networks, apart from its arguments.
+type Choice struct {
+	Meta   *string `json:"meta,omitempty"` // the value of cnimux.networks
+	Blocks []Block `json:"blocks,omitempty"`
+}
+
+// Block is one of the job's network blocks.
+type Block struct {
+	Network string            `json:"network"`
+	Args    map[string]string `json:"args,omitempty"`
+}
+
+// Attachment is a network on one interface: what was planned, and what has happened.
+type Attachment struct {
+	ID    int // stays the same while other attachments come and go
+	Table int // its routing table
+	plan.Attachment
+	Progress
+}
+
 // Progress is what has happened to one attachment.
 type Progress struct {
-	Started int              `json:"started,omitempty"` // how many plugins' ADD has begun
-	Refused bool             `json:"refused,omitempty"` // the last of them failed in good order
-	Result  *types100.Result `json:"result,omitempty"`  // of the last that succeeded
-	Link    *sandbox.Link    `json:"link,omitempty"`
-	OwnName string           `json:"ownName,omitempty"` // what a plugin called the interface before it was renamed
-	NamedBy int              `json:"namedBy,omitempty"` // that plugin
-	Skipped string           `json:"skipped,omitempty"` // why an optional network failed
-	Foreign bool             `json:"foreign,omitempty"` // the link of its name is someone else's, so DEL must not see it
-	Undone  []int            `json:"undone,omitempty"`  // the plugins whose DEL is done
+	Plugins   []PluginState    // one for each plugin of the chain
+	Result    *types100.Result // of the last that succeeded
+	Link      *sandbox.Link
+	Renamed   *Rename
+	MapsPorts bool   // it was given the port mappings
+	Skipped   string // why an optional network failed
+	Foreign   bool   // the link of its name is someone else's, so DEL must not see it
+	Routing   Routing
 }
 
-type step struct {
-	State      State     `json:"state,omitempty"`
-	Attachment int       `json:"attachment,omitempty"`
-	Progress   *Progress `json:"progress,omitempty"`
+// Rename notes that a plugin gave the interface a name of its own.
+type Rename struct {
+	From   string `json:"from"`
+	Plugin int    `json:"plugin"`
 }
 
-// New returns a record of a plan on which nothing has been done.
-func New(key Key, p plan.Plan) *Record {
-	return &Record{Format: format, Key: key, Created: time.Now().UTC(), Plan: p, Progress: make([]Progress, len(p.Attachments))}
+// NewAttachment returns an attachment of which nothing is known yet.
+func NewAttachment(id int, planned plan.Attachment) *Attachment {
+	a := &Attachment{ID: id, Attachment: planned}
+	a.Reset()
+	return a
 }
 
-// Note writes down an attachment's progress. Calls for different attachments may overlap.
-func (r *Record) Note(attachment int) error {
-	return r.append(step{Attachment: attachment, Progress: &r.Progress[attachment]})
+// Reset forgets what has happened to the attachment.
+func (a *Attachment) Reset() {
+	a.Progress = Progress{Plugins: slices.Repeat([]PluginState{Unknown}, len(a.Network.Plugins))}
 }
 
-// Enter moves the record to a state.
-func (r *Record) Enter(state State) error {
-	r.State = state
-	return r.append(step{State: state})
-}
-
-// Saved reports whether the record is on disk.
-func (r *Record) Saved() bool { return r.file != "" }
-
-func (r *Record) append(s step) error {
-	if !r.Saved() {
-		return nil
-	}
-	line, err := json.Marshal(s)
-	if err != nil {
-		return err
-	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	file, err := os.OpenFile(r.file, os.O_WRONLY|os.O_APPEND, 0)
-	if err == nil {
-		// The newline goes first, to end a line that a full disk cut short.
-		_, err = file.Write(append([]byte("\n"), line...))
-		err = errors.Join(err, file.Close())
-	}
-	return unwritable(err)
-}
-
-func (r *Record) encode() ([]byte, error) {
-	lines := []any{r}
-	for i := range r.Progress {
-		if p := &r.Progress[i]; p.Started > 0 || p.Foreign || p.Undone != nil {
-			lines = append(lines, step{Attachment: i, Progress: p})
+// Turn moves the plugins that are in one state to another.
+func (p *Progress) Turn(from, to PluginState) {
+	for k, state := range p.Plugins {
+		if state == from {
+			p.Plugins[k] = to
 		}
 	}
-	if r.State != Adding {
-		lines = append(lines, step{State: r.State})
-	}
-	var out bytes.Buffer
-	for _, line := range lines {
-		if err := json.NewEncoder(&out).Encode(line); err != nil {
-			return nil, err
-		}
-	}
-	return bytes.TrimSpace(out.Bytes()), nil
 }
 
-// Unusable is the error for a record that exists but cannot be followed.
-type Unusable struct {
-	File      string
-	Why       string
-	Namespace sandbox.ID // if that much could be read
+// Any reports whether some plugin is in one of the states.
+func (p *Progress) Any(states ...PluginState) bool {
+	return slices.ContainsFunc(p.Plugins, func(state PluginState) bool { return slices.Contains(states, state) })
 }
 
-func (u *Unusable) Error() string { return fmt.Sprintf("the record %s %s", u.File, u.Why) }
+// AwaitsDel reports whether some plugin has yet to get its DEL.
+func (p *Progress) AwaitsDel() bool { return p.Any(Unknown, NotRun, Started, Refused, Added) }
 
-func decode(file string, data []byte) (*Record, error) {
-	first, rest, _ := bytes.Cut(data, []byte("\n"))
-	r := &Record{file: file}
-	if err := json.Unmarshal(first, r); err != nil || r.Format != format || r.Timeout <= 0 {
-		var head struct {
-			Format    int
-			Namespace sandbox.ID
-		}
-		if _ = json.Unmarshal(first, &head); head.Format > format {
-			return nil, &Unusable{file, fmt.Sprintf("is in format %d, from a newer cnimux; upgrade cnimux again", head.Format), head.Namespace}
-		}
-		return nil, &Unusable{file, "is damaged", head.Namespace}
-	}
-	r.Progress = make([]Progress, len(r.Plan.Attachments))
-	for line := range bytes.Lines(rest) {
-		var s step
-		switch {
-		case json.Unmarshal(line, &s) != nil:
-		case s.Progress == nil:
-			r.State = s.State
-		case s.Attachment >= 0 && s.Attachment < len(r.Progress):
-			r.Progress[s.Attachment] = *s.Progress
-		}
-	}
-	return r, nil
+// MayHold reports whether some plugin has run, or may have, and has not undone that.
+func (p *Progress) MayHold() bool { return p.Any(Unknown, Started, Refused, Added) }
+
+// Active reports whether the attachment was made and is meant to be in use.
+func (p *Progress) Active() bool {
+	return p.Skipped == "" && !p.Any(Unknown, NotRun, Started, Refused, Deleted)
 }
 
-// Holds reports whether any of an attachment's plugins still awaits its DEL.
-func (r *Record) Holds(attachment int) bool {
-	for k := range r.Plan.Attachments[attachment].Network.Plugins {
-		if !slices.Contains(r.Progress[attachment].Undone, k) {
-			return true
+// MACs returns the MAC addresses of the record's links.
+func (r *Record) MACs() (macs []string) {
+	for _, a := range r.Attachments {
+		if a.Link != nil {
+			macs = append(macs, a.Link.MAC)
 		}
 	}
-	return false
+	return macs
 }
 
-// Abandoned says why the record is only waiting to be undone, or "" if it is not.
-func (r *Record) Abandoned() string {
-	switch {
-	case r.State == Deleting:
-		return "its DEL or rollback has not finished"
-	case !r.Namespace.Alive():
-		return "its namespace is gone"
+// Job returns the allocation's namespace, job and group: from Nomad if the
+// record has a workload, else as CNI_ARGS claimed them, else empty.
+func (r *Record) Job() (namespace, job, group string) {
+	if w := r.Workload; w != nil {
+		return w.Namespace, w.JobID, w.Group
 	}
-	return ""
+	if len(r.Attachments) > 0 {
+		args, _ := plan.ParseArgs(r.Attachments[0].Args)
+		namespace, _ = args.Get("NOMAD_NAMESPACE")
+		job, _ = args.Get("NOMAD_JOB_ID")
+		group, _ = args.Get("NOMAD_GROUP_NAME")
+	}
+	return namespace, job, group
 }
-
-// Reset forgets an attachment that has been undone, so that it can be made again.
-func (r *Record) Reset(attachment int) { r.Progress[attachment] = Progress{} }

@@ -4,11 +4,13 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"iter"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 )
 
 // What a key's files end with.
@@ -38,22 +40,27 @@ func (s Store) path(key Key, suffix string) string {
 // Save puts a record on disk, atomically and durably. The caller holds its
 // lock. The draft has a fixed name, so that one left by a kill can be found.
 func (s Store) Save(r *Record) error {
-	data, err := r.encode()
-	if err != nil {
+	r.disk.Lock()
+	defer r.disk.Unlock()
+	if err := r.snapshot(); err != nil {
 		return err
 	}
-	draft, final := s.path(r.Key, draftSuffix), s.path(r.Key, recordSuffix)
-	if err = writeSynced(draft, data); err == nil {
-		err = os.Rename(draft, final)
-	}
+	return s.write(r)
+}
+
+// write replaces a record's file with its last snapshot and the steps since.
+func (s Store) write(r *Record) error {
+	draft := s.path(r.Key, draftSuffix)
+	err := writeSynced(draft, r.disk.text())
 	if err == nil {
-		err = syncDir(string(s))
+		err = os.Rename(draft, s.path(r.Key, recordSuffix))
 	}
 	if err != nil {
-		return errors.Join(unwritable(err), s.Remove(r.Key))
+		_ = os.Remove(draft)
+		return unwritable(err)
 	}
-	r.file = final
-	return nil
+	r.disk.store, r.disk.appended, r.disk.outdated = s, 0, false
+	return unwritable(syncDir(string(s)))
 }
 
 func writeSynced(path string, data []byte) error {
@@ -93,7 +100,34 @@ func (s Store) Load(key Key) (*Record, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("reading the record: %w", err)
 	}
-	return decode(file, data)
+	r, err := decode(file, data)
+	if r != nil {
+		r.disk.store = s
+	}
+	return r, err
+}
+
+// Others yields every readable record but one.
+func (s Store) Others(but Key) iter.Seq[*Record] {
+	return func(yield func(*Record) bool) {
+		keys, _ := s.Keys()
+		for _, key := range keys {
+			if key == but {
+				continue
+			}
+			if r, _ := s.Load(key); r != nil && !yield(r) {
+				return
+			}
+		}
+	}
+}
+
+// Written returns when a record was last written, or the zero time.
+func (s Store) Written(key Key) (when time.Time) {
+	if info, err := os.Stat(s.path(key, recordSuffix)); err == nil {
+		when = info.ModTime()
+	}
+	return when
 }
 
 // Remove deletes a record, if there is one. The caller holds its lock.

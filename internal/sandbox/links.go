@@ -14,8 +14,8 @@ import (
 
 // Link is an interface as the kernel has it.
 type Link struct {
-	MAC       string         `json:"mac,omitempty"`
-	Addresses []netip.Prefix `json:"addresses,omitempty"` // all but IPv6 link-local ones
+	MAC       string
+	Addresses []netip.Prefix // all but IPv6 link-local ones
 }
 
 // Holds reports whether the link has the address, with whatever prefix length.
@@ -110,6 +110,18 @@ func (s *Sandbox) Names() ([]string, error) {
 	return names, nil
 }
 
+// Links returns every link but lo, by name.
+func (s *Sandbox) Links() (map[string]*Link, error) {
+	names, err := s.Names()
+	links := map[string]*Link{}
+	for _, name := range names {
+		if link, _ := s.Link(name); link != nil && name != "lo" { // one may have gone since
+			links[name] = link
+		}
+	}
+	return links, err
+}
+
 // RaiseLoopback brings lo up, which Nomad leaves to the plugins.
 func (s *Sandbox) RaiseLoopback() error {
 	if err := s.netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}}); err != nil {
@@ -118,13 +130,13 @@ func (s *Sandbox) RaiseLoopback() error {
 	return nil
 }
 
-// StandIn makes an idle link in the place of one that is gone. It is a bridge
+// AddPlaceholder makes an idle link in the place of one that is gone. It is a bridge
 // because every host has those, and it has no peer for a plugin to chase.
-func (s *Sandbox) StandIn(name string) error {
+func (s *Sandbox) AddPlaceholder(name string) error {
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name = name
 	if err := s.netlink.LinkAdd(&netlink.Bridge{LinkAttrs: attrs}); err != nil {
-		return fmt.Errorf("making a stand-in for %s: %w", name, err)
+		return fmt.Errorf("making a placeholder for %s: %w", name, err)
 	}
 	return nil
 }

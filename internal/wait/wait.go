@@ -8,10 +8,14 @@ import (
 	"time"
 )
 
-// Within returns a context that ends after limit, with a cause that names the fix.
+// Within returns a context that ends after limit, with TimedOut for its cause.
 func Within(ctx context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
-	cause := fmt.Errorf(`timed out after %s; raise "timeout" if it needs longer`, max(limit, 0).Round(10*time.Millisecond))
-	return context.WithTimeoutCause(ctx, limit, cause)
+	return context.WithTimeoutCause(ctx, limit, TimedOut(limit))
+}
+
+// TimedOut is the error for work that took longer than limit.
+func TimedOut(limit time.Duration) error {
+	return fmt.Errorf(`timed out after %s; raise "timeout" if it needs longer`, max(limit, 0).Round(10*time.Millisecond))
 }
 
 // For runs work that takes no context, such as a wait for another program's

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -94,6 +95,9 @@ func (p *Plugin) UnmarshalJSON(data []byte) error {
 
 // MarshalJSON returns the plugin's object.
 func (p Plugin) MarshalJSON() ([]byte, error) { return p.raw.MarshalJSON() }
+
+// Equal reports whether two plugins have the same object, byte for byte.
+func (p Plugin) Equal(other Plugin) bool { return bytes.Equal(p.raw, other.raw) }
 
 // Setting returns the string to which the keys lead in the plugin's object, or "".
 func (p Plugin) Setting(keys ...string) (value string) {

@@ -149,3 +149,18 @@ func union(list, more []string) []string {
 		return repeated
 	})
 }
+
+// SandboxLinks returns the links that a result, which may be nil, made in the
+// sandbox. The loopback plugin gives lo the runtime's interface name, but its MAC shows.
+func SandboxLinks(r *types100.Result) []string {
+	if r == nil {
+		return nil
+	}
+	var names []string
+	for _, link := range r.Interfaces {
+		if link.Sandbox != "" && link.Name != "lo" && link.Mac != "00:00:00:00:00:00" {
+			names = append(names, link.Name)
+		}
+	}
+	return union(nil, names)
+}

@@ -19,10 +19,10 @@ import (
 	"github.com/cnimux/cnimux/pkg/config"
 )
 
-// Grace is how long past the deadline cilium-cni should be left running. The
+// grace is how long past the deadline cilium-cni should be left running. The
 // relay fails its request at the deadline, and it then gives back its address;
 // were it killed, the agent would hold the address for ten minutes.
-const Grace = 3 * time.Second
+const grace = 2 * time.Second
 
 // Relay passes one cilium-cni's requests on to the agent, adding labels.
 type Relay struct {

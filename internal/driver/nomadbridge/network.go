@@ -1,36 +1,25 @@
-package catalog
+// Package nomadbridge is the driver of the built-in network nomad-bridge, which
+// shares its bridge and its addresses with Nomad's mode = "bridge".
+package nomadbridge
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"net/netip"
-	"os"
-	"path/filepath"
-	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/cnimux/cnimux/internal/host"
+	"github.com/cnimux/cnimux/internal/quirks"
 	"github.com/cnimux/cnimux/pkg/config"
 )
 
 // PoolName is the network name under which Nomad leases its bridge's addresses.
 const PoolName = "nomad"
 
-// Where Nomad keeps those leases since 1.9.4, and before.
-const (
-	newDataDir = "/var/run/cni"
-	oldDataDir = host.LeaseDir
-)
+// Bridge describes Nomad's bridge.
+type Bridge config.Bridge
 
-// Bridge is the built-in network that shares Nomad's bridge and address pool.
-type Bridge struct {
-	config.Bridge
-	RecentNomad bool // the runtime sent NOMAD_ALLOC_ID, as 1.9.4 and later do
-}
-
-// Subnets returns the bridge's IPv4 subnet, and its IPv6 one if it has one.
-func (b Bridge) Subnets() []netip.Prefix {
+func (b Bridge) subnets() []netip.Prefix {
 	if b.SubnetIPv6.IsValid() {
 		return []netip.Prefix{b.Subnet, b.SubnetIPv6}
 	}
@@ -44,13 +33,13 @@ func (b Bridge) Network() (config.Network, error) {
 	type object = map[string]any
 	var ranges [][]object
 	var routes []object
-	for _, subnet := range b.Subnets() {
+	for _, subnet := range b.subnets() {
 		ranges = append(ranges, []object{{"subnet": subnet}})
 		routes = append(routes, object{"dst": netip.PrefixFrom(subnet.Addr(), 0).Masked()})
 	}
 	bridge := object{
-		"type": "bridge", "bridge": b.Name, "ipMasq": true, "isGateway": true, "hairpinMode": b.Hairpin,
-		"ipam": object{"type": "host-local", "ranges": ranges, "routes": routes, "dataDir": b.dataDir()},
+		"type": quirks.Bridge, "bridge": b.Name, "ipMasq": true, "isGateway": true, "hairpinMode": b.Hairpin,
+		"ipam": object{"type": quirks.HostLocal, "ranges": ranges, "routes": routes, "dataDir": cmp.Or(b.DataDir, newDataDir)},
 	}
 	if b.MTU != 0 {
 		bridge["mtu"] = b.MTU
@@ -58,36 +47,13 @@ func (b Bridge) Network() (config.Network, error) {
 	network := config.Network{Name: PoolName, CNIVersion: "0.4.0"}
 	chain, err := json.Marshal([]object{
 		bridge,
-		{"type": "firewall", "backend": "iptables", "iptablesAdminChainName": host.AdminChain},
-		{"type": "portmap", "capabilities": object{"portMappings": true}, "snat": true},
+		{"type": quirks.Firewall, "backend": "iptables", "iptablesAdminChainName": adminChain},
+		{"type": quirks.PortMap, "capabilities": object{"portMappings": true}, "snat": true},
 	})
 	if err != nil {
 		return network, err
 	}
 	return network, json.Unmarshal(chain, &network.Plugins)
-}
-
-// dataDir finds the pool that Nomad is using: two pools would hand out the
-// same addresses. The new place is wiped at boot and the old one is not, so a
-// pool there that has not changed since boot says nothing about this Nomad.
-func (b Bridge) dataDir() string {
-	if b.DataDir != "" {
-		return b.DataDir
-	}
-	_, err := os.Stat(filepath.Join(newDataDir, PoolName))
-	hasNew := err == nil
-	old, err := os.Stat(filepath.Join(oldDataDir, PoolName))
-	hasOld := err == nil && old.ModTime().After(bootTime())
-	if hasNew && !hasOld || hasNew == hasOld && b.RecentNomad {
-		return newDataDir
-	}
-	return oldDataDir
-}
-
-func bootTime() time.Time {
-	var uptime unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &uptime) // every supported kernel has this clock
-	return time.Now().Add(-time.Duration(uptime.Nano()))
 }
 
 // Verify refuses a bridge that Nomad set up with other subnets.
@@ -96,7 +62,7 @@ func (b Bridge) Verify() error {
 	if err != nil {
 		return err
 	}
-	for _, subnet := range b.Subnets() {
+	for _, subnet := range b.subnets() {
 		var other netip.Prefix
 		for _, address := range held {
 			if address.Masked() == subnet {

@@ -1,4 +1,4 @@
-// Package cilium gives a Cilium endpoint its job's identity, and is the only
+// Package cilium is the driver that gives a Cilium endpoint its job's identity, and is the only
 // package that knows the agent's API.
 //
 // cilium-cni takes labels from no one, so for its ADD cnimux stands between it
@@ -24,6 +24,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/cnimux/cnimux/internal/text"
+	"github.com/cnimux/cnimux/internal/wait"
 	"github.com/cnimux/cnimux/pkg/config"
 )
 
@@ -73,7 +74,7 @@ func (a Agent) send(ctx context.Context, method, uri string, header http.Header,
 // an agent that is still starting.
 func (a Agent) call(ctx context.Context, method, uri string, header http.Header, body []byte) (*reply, error) {
 	last := "it took too long"
-	for pause := 50 * time.Millisecond; ; pause = min(2*pause, time.Second) {
+	for range wait.Attempts(ctx, 50*time.Millisecond, time.Second) {
 		r, err := a.send(ctx, method, uri, header, body)
 		dial, _ := errors.AsType[*net.OpError](err)
 		switch {
@@ -87,12 +88,8 @@ func (a Agent) call(ctx context.Context, method, uri string, header http.Header,
 		default:
 			return r, nil
 		}
-		select {
-		case <-ctx.Done():
-			return nil, a.unavailable(fmt.Sprintf("%s; %v", last, context.Cause(ctx)))
-		case <-time.After(pause):
-		}
 	}
+	return nil, a.unavailable(fmt.Sprintf("%s; %v", last, context.Cause(ctx)))
 }
 
 func (a Agent) unavailable(why string) error {

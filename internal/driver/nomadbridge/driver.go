@@ -1,0 +1,78 @@
+package nomadbridge
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/cnimux/cnimux/internal/delegate"
+	"github.com/cnimux/cnimux/internal/driver"
+	"github.com/cnimux/cnimux/internal/host"
+	"github.com/cnimux/cnimux/internal/quirks"
+	"github.com/cnimux/cnimux/internal/record"
+	"github.com/cnimux/cnimux/internal/wait"
+	"github.com/cnimux/cnimux/pkg/config"
+	"github.com/cnimux/cnimux/pkg/plan"
+)
+
+// adminChain is Nomad's chain for rules that precede the firewall plugin's.
+const adminChain = "NOMAD-ADMIN"
+
+// Driver attaches nomad-bridge, and does what Nomad does around its own bridge's plugins.
+type Driver struct {
+	driver.Plain
+	ContainerID string
+	Attachment  plan.Attachment
+	Store       record.Store // for the lock that allocations share
+}
+
+// Traits names Nomad's other pool.
+func (d Driver) Traits() driver.Traits {
+	_, other := d.pools()
+	return driver.Traits{OtherPool: other}
+}
+
+// Attach runs the chain. Until the bridge has its address it keeps other calls
+// out, as the plugins race when they make the bridge and their shared chains.
+func (d Driver) Attach(ctx context.Context, chain driver.Chain) error {
+	lock, err := d.Store.LockShared(ctx, config.NomadBridge)
+	if err != nil {
+		return err
+	}
+	defer func() { lock.Unlock() }()
+	bridge := quirks.BridgeOf(d.Attachment.Network.Plugins[0])
+	if err = d.admit(ctx, bridge); err != nil {
+		return err
+	}
+	if held, _ := host.Addresses(bridge); len(held) > 0 {
+		lock.Unlock()
+		lock = nil
+	}
+	err = chain.Add(ctx, 0, func(call *delegate.Call) error { return d.reserve(ctx, call) })
+	for k := 1; k < chain.Len() && err == nil; k++ {
+		err = chain.Add(ctx, k, nil)
+	}
+	return err
+}
+
+// admit adds the rule without which a FORWARD policy of DROP blocks mapped
+// ports. Like Nomad's, it is never removed.
+func (d Driver) admit(ctx context.Context, bridge string) error {
+	for _, subnet := range d.Attachment.Network.Subnets() {
+		err := wait.For(ctx, func() error {
+			return host.EnsureRule(subnet.Addr().Is6(), adminChain, "-o", bridge, "-d", subnet.String(), "-j", "ACCEPT")
+		})
+		if err != nil {
+			return fmt.Errorf("adding the rule to %s: %w", adminChain, err)
+		}
+	}
+	return nil
+}
+
+// Release frees the addresses in Nomad's other pool, and the lock's file that a killed ADD leaves.
+func (d Driver) Release(ctx context.Context) error {
+	d.Store.SweepShared(config.NomadBridge)
+	if _, other := d.pools(); other != "" {
+		return other.Release(ctx, d.ContainerID, d.Attachment.Interface)
+	}
+	return nil
+}

@@ -1,0 +1,179 @@
+package engine
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+
+	types100 "github.com/containernetworking/cni/pkg/types/100"
+
+	"github.com/cnimux/cnimux/internal/delegate"
+	"github.com/cnimux/cnimux/internal/quirks"
+	"github.com/cnimux/cnimux/internal/record"
+	"github.com/cnimux/cnimux/internal/sandbox"
+	"github.com/cnimux/cnimux/internal/text"
+	"github.com/cnimux/cnimux/pkg/plan"
+	"github.com/cnimux/cnimux/pkg/result"
+)
+
+// maxResults bounds an allocation's results together. They go into the record,
+// and come back from the runtime with CHECK and DEL.
+const maxResults = 2 << 20
+
+// Attach runs the network's chain, and checks that it did what the entry asked.
+// Taken names the links that belong to others.
+func (a *attachment) Attach(ctx context.Context, taken []string) error {
+	if err := a.driver.Attach(ctx, chain{a, taken}); err != nil {
+		return err
+	}
+	if err := a.observe(); err != nil {
+		return err
+	}
+	if err := verifyAddressing(a.Attachment.Attachment, a.Link, a.Result); err != nil {
+		return err
+	}
+	if err := a.prepareRoutes(); err != nil {
+		return err
+	}
+	a.al.Log.Debug("attached", "network", a.Name, "interface", a.Interface, "addresses", addressesIn(a.Result))
+	return a.note()
+}
+
+// chain is an attachment's plugins during its Attach.
+type chain struct {
+	*attachment
+	taken []string
+}
+
+func (c chain) Len() int { return len(c.Plugins) }
+
+// Add runs one plugin. The record gets the result so far first, since some
+// plugins cannot undo their work without it.
+func (c chain) Add(ctx context.Context, k int, amend func(*delegate.Call) error) error {
+	call, err := c.call("ADD", k)
+	if err == nil && amend != nil {
+		err = amend(&call)
+	}
+	if err != nil {
+		return err
+	}
+	c.Plugins[k] = record.Started
+	if err = c.note(); err != nil {
+		return err
+	}
+	r, err := c.al.runner.Run(ctx, call)
+	if err != nil {
+		if !delegate.Unfinished(err) {
+			c.Plugins[k] = record.Refused
+		}
+		return err
+	}
+	if err = c.adopt(k, r); err != nil {
+		return err
+	}
+	if err = c.setResult(result.Follow(c.Result, c.al.ns.ID.Path, result.Part{Interface: c.Interface, Result: r})); err != nil {
+		return fmt.Errorf("plugin %s: %w", call.Plugin.Type, err)
+	}
+	c.Plugins[k] = record.Added
+	return nil
+}
+
+func (a *attachment) setResult(r *types100.Result) error {
+	encoded, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	if growth := int64(len(encoded) - a.resultSize); a.al.resultSize.Add(growth) > maxResults {
+		a.al.resultSize.Add(-growth)
+		return fmt.Errorf("its result takes the allocation's over the limit of %d MiB; have it report fewer routes", maxResults>>20)
+	}
+	a.Result, a.resultSize = r, len(encoded)
+	return nil
+}
+
+// adopt renames the interface of a plugin that ignored CNI_IFNAME, in the
+// kernel and in its result.
+func (c chain) adopt(k int, r *types100.Result) error {
+	if c.al.ns.Has(c.Interface) || len(r.Interfaces)+len(r.IPs) == 0 {
+		return nil
+	}
+	links, err := c.al.ns.Links()
+	for _, name := range c.taken {
+		delete(links, name)
+	}
+	own := madeBy(r, links)
+	if own == "" {
+		return err
+	}
+	c.Renamed = &record.Rename{From: own, Plugin: k}
+	if err = c.note(); err != nil {
+		return err
+	}
+	claimsNone := len(result.SandboxLinks(r)) == 0
+	for _, link := range r.Interfaces {
+		if link.Name == own && (link.Sandbox != "" || claimsNone) {
+			link.Name = c.Interface
+		}
+	}
+	return c.al.ns.Rename(own, c.Interface)
+}
+
+// madeBy returns the new link that a result names, else the one that has its address.
+func madeBy(r *types100.Result, links map[string]*sandbox.Link) string {
+	for _, name := range result.SandboxLinks(r) {
+		if links[name] != nil {
+			return name
+		}
+	}
+	for _, address := range addressesIn(r) {
+		for name, link := range links {
+			if link.Holds(address.Addr()) {
+				return name
+			}
+		}
+	}
+	return ""
+}
+
+// observe records the interface with those of the result's addresses that it
+// really has. CHECK asks for no more, so a plugin's loose report harms no task.
+func (a *attachment) observe() error {
+	link, err := a.al.ns.Link(a.Interface)
+	if link == nil {
+		return err
+	}
+	held := map[netip.Addr]bool{}
+	for _, address := range link.Addresses {
+		held[address.Addr()] = true
+	}
+	absent := func(p netip.Prefix) bool { return !held[p.Addr()] }
+	a.Link = &sandbox.Link{MAC: link.MAC, Addresses: slices.DeleteFunc(addressesIn(a.Result), absent)}
+	return nil
+}
+
+// verifyAddressing fails if the chain ignored ips or mac. With no interface in
+// the kernel, the result is all there is to go by.
+func verifyAddressing(a plan.Attachment, link *sandbox.Link, r *types100.Result) error {
+	if link == nil {
+		link = &sandbox.Link{Addresses: addressesIn(r)}
+		for _, reported := range r.Interfaces {
+			if reported.Name == a.Interface {
+				link.MAC = reported.Mac
+			}
+		}
+	}
+	for _, ip := range a.IPs {
+		if !link.Holds(text.Address(ip)) {
+			return fmt.Errorf(`its plugins ignored the address %s and gave %v; use an IPAM that takes "ips", such as %s or %s`,
+				ip, link.Addresses, quirks.HostLocal, quirks.Static)
+		}
+	}
+	if mac, _ := net.ParseMAC(a.MAC); a.MAC != "" && !strings.EqualFold(mac.String(), link.MAC) {
+		return fmt.Errorf(`its plugins ignored the MAC address %s; add the %s plugin to its chain`, a.MAC, quirks.Tuning)
+	}
+	return nil
+}

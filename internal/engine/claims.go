@@ -1,0 +1,109 @@
+package engine
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/cnimux/cnimux/internal/host"
+	"github.com/cnimux/cnimux/internal/quirks"
+	"github.com/cnimux/cnimux/internal/record"
+	"github.com/cnimux/cnimux/internal/wait"
+)
+
+// handoverPatience is how long a replacement waits for the tasks of the
+// allocation whose address it asks for. Nomad's default kill_timeout is as long.
+const handoverPatience = 5 * time.Second
+
+// refuseClaims keeps a job from taking an address or a MAC address that is in use.
+func (al *allocation) refuseClaims(ctx context.Context, attachments []*attachment) error {
+	ctx, cancel := context.WithTimeout(ctx, min(handoverPatience, al.rec.Timeout/4))
+	defer cancel()
+	var others []*record.Record
+	for _, a := range attachments {
+		if len(a.JobIPs) == 0 && a.JobMAC == "" || a.Skipped != "" {
+			continue
+		}
+		if others == nil {
+			others = slices.Collect(al.Store.Others(al.key))
+		}
+		if err := a.refuseClaim(ctx, others); err != nil && a.Optional {
+			a.skip(err)
+		} else if err != nil {
+			return fmt.Errorf("%s: %w", a, err)
+		}
+	}
+	return nil
+}
+
+func (a *attachment) refuseClaim(ctx context.Context, others []*record.Record) error {
+	if i := slices.IndexFunc(a.JobIPs, host.HasAddress); i >= 0 {
+		return fmt.Errorf("the address %s is the node's own; ask for another", a.JobIPs[i])
+	}
+	inheritsMAC := false
+	for _, other := range others {
+		what := contested(a.Attachment, other)
+		if what == "" {
+			continue
+		}
+		if a.al.stillRuns(ctx, other) {
+			return fmt.Errorf("allocation %s runs on this node with %s; ask for another, or stop that allocation first (a canary cannot share it)",
+				other.ContainerID, what)
+		}
+		inheritsMAC = inheritsMAC || slices.Contains(other.MACs(), a.JobMAC)
+	}
+	if a.JobMAC == "" || inheritsMAC {
+		return nil
+	}
+	var links []string
+	for _, plugin := range a.Network.Plugins {
+		links = append(links, quirks.BridgeOf(plugin), plugin.Setting("master"))
+	}
+	if user := host.MACUser(a.JobMAC, links); user != "" {
+		return fmt.Errorf("%s has the MAC address %s; ask for another", user, a.JobMAC)
+	}
+	return nil
+}
+
+// contested names what a job asks for that another record has on that network, or returns "".
+func contested(a *record.Attachment, other *record.Record) string {
+	for _, b := range other.Attachments {
+		if b.Network.Name != a.Network.Name || b.Link == nil || !b.MayHold() {
+			continue
+		}
+		if i := slices.IndexFunc(a.JobIPs, func(ip netip.Addr) bool { return b.Link.Holds(ip) }); i >= 0 {
+			return "the address " + a.JobIPs[i].String()
+		}
+		if a.JobMAC != "" && a.JobMAC == b.Link.MAC {
+			return "the MAC address " + a.JobMAC
+		}
+	}
+	return ""
+}
+
+// stillRuns reports whether another allocation needs its addresses. One that this
+// allocation may be replacing does only while it has a process, as its DEL may
+// be waiting for this ADD to end. Any other may just be between two restarts.
+func (al *allocation) stillRuns(ctx context.Context, other *record.Record) bool {
+	if other.State == record.Deleting || al.Judge(context.WithoutCancel(ctx), other).Fate == Dead {
+		return false
+	}
+	if !mayReplace(al.rec, other) {
+		return true
+	}
+	for range wait.Attempts(ctx, 20*time.Millisecond, 200*time.Millisecond) {
+		if !hasTask(context.WithoutCancel(ctx), other) {
+			return false
+		}
+	}
+	return true
+}
+
+// mayReplace is false only for allocations that are known to be of different jobs.
+func mayReplace(rec, other *record.Record) bool {
+	namespace, job, _ := rec.Job()
+	otherNamespace, otherJob, _ := other.Job()
+	return job == "" || otherJob == "" || namespace == otherNamespace && job == otherJob
+}

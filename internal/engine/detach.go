@@ -1,0 +1,117 @@
+package engine
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/cnimux/cnimux/internal/cniproto"
+	"github.com/cnimux/cnimux/internal/delegate"
+	"github.com/cnimux/cnimux/internal/quirks"
+	"github.com/cnimux/cnimux/internal/record"
+	"github.com/cnimux/cnimux/internal/wait"
+	"github.com/cnimux/cnimux/pkg/config"
+)
+
+// teardown is how an attachment is to be undone.
+type teardown struct {
+	by     time.Time // when its last plugin is stopped
+	repeat bool      // it will be made again, so its leases in Nomad are to be kept
+}
+
+// Detach undoes the attachment, plugin by plugin in reverse, past errors. No
+// signal stops it, as Nomad would not ask again.
+func (a *attachment) Detach(ctx context.Context, how teardown) error {
+	if !a.AwaitsDel() {
+		return nil
+	}
+	ctx, cancel := wait.Within(context.WithoutCancel(ctx), time.Until(how.by))
+	defer cancel()
+	env := a.prepareDel(ctx)
+	defer env.close()
+	var errs []error
+	for k, plugin := range slices.Backward(a.Network.Plugins) {
+		if a.Plugins[k] == record.Deleted {
+			continue
+		}
+		if a.Renamed != nil && k == a.Renamed.Plugin {
+			env.rename(a.Renamed.From)
+		}
+		if err := a.delPlugin(ctx, k, env, how); err != nil {
+			errs = append(errs, fmt.Errorf("%s: %w", a, err))
+			continue
+		}
+		a.Plugins[k] = record.Deleted
+		if how.repeat && quirks.UsesNomad(plugin) {
+			a.Plugins[k] = record.NotRun // if no ADD follows after all, a real DEL must
+		}
+		a.al.tolerate(a.note())
+	}
+	if errs == nil {
+		_ = env.discard() // every plugin is done with it
+	}
+	return cniproto.Join(errs...)
+}
+
+// delPlugin runs one DEL. The first plugin's also stands for what the engine
+// and the driver made around the chain.
+func (a *attachment) delPlugin(ctx context.Context, k int, env *delEnv, how teardown) error {
+	limited, cancel := wait.Within(ctx, pluginShare(a.al.rec.Timeout, time.Until(how.by), k))
+	defer cancel()
+	err := a.sendDel(limited, k, env, how)
+	if err != nil && holdsNothing(a.Plugins[k], a.Network.Plugins[k], err) && (k > 0 || env.discard() == nil) {
+		a.al.Log.Info("ignoring a failed DEL of a plugin that made nothing", "network", a.Name, "error", err)
+		err = nil
+	}
+	if err != nil || k > 0 {
+		return err
+	}
+	return cniproto.Join(a.driver.Release(ctx), a.releaseRoutes())
+}
+
+func (a *attachment) sendDel(ctx context.Context, k int, env *delEnv, how teardown) error {
+	call, err := a.call("DEL", k)
+	if err != nil {
+		return err
+	}
+	if how.repeat && quirks.UsesNomad(call.Plugin) {
+		call.Env = append(call.Env, cniproto.EnvRepeat+"=1")
+	}
+	if env.late && quirks.Of(call.Plugin.Type).RulesByAddress {
+		unlock, err := a.lockPools(ctx)
+		if err != nil {
+			return err
+		}
+		defer unlock()
+		env.withhold(a.reassigned())
+	}
+	call.Netns, call.Prev = env.path, env.prev
+	_, err = a.al.runner.Run(ctx, call)
+	if env.lostPath() {
+		// A plugin that finds no namespace reports success, and leaves its masquerade rules.
+		call.Netns = env.path
+		_, err = a.al.runner.Run(ctx, call)
+	}
+	if err != nil && env.placeholder && !call.Plugin.Masquerades && !delegate.Inconclusive(err) {
+		// host-device rejects the placeholder link; retry with an empty CNI_NETNS.
+		call.Netns = ""
+		_, err = a.al.runner.Run(ctx, call)
+	}
+	return err
+}
+
+// holdsNothing reports whether a plugin's failed DEL can be forgotten. One that
+// never ran, or failed in good order, made nothing, and its DEL often fails for
+// the reason that its ADD did. Keeping that failure would block every later
+// ADD, long after the cause is mended.
+func holdsNothing(state record.PluginState, plugin config.Plugin, delErr error) bool {
+	if state != record.Refused {
+		return state == record.NotRun
+	}
+	// A write to Nomad that was reported as failed may have landed.
+	mayHaveLease := quirks.UsesNomad(plugin) && cniproto.Code(delErr) != types.ErrInvalidNetworkConfig
+	return !delegate.Unfinished(delErr) && !mayHaveLease
+}

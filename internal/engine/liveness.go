@@ -1,0 +1,152 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/cnimux/cnimux/internal/docker"
+	"github.com/cnimux/cnimux/internal/host"
+	"github.com/cnimux/cnimux/internal/record"
+	"github.com/cnimux/cnimux/internal/sandbox"
+)
+
+// Fate is what has become of an allocation.
+type Fate int
+
+// The fates. Only a dead allocation may be undone without its runtime's word.
+const (
+	Alive     Fate = iota
+	Displaced      // it lives, but in another namespace than the one that has its networks
+	Uncertain      // from here it cannot be seen, or not be undone
+	Dead
+)
+
+// Verdict is a fate, and for any but Alive the reason.
+type Verdict struct {
+	Fate   Fate
+	Reason string
+}
+
+// evidence is all that a verdict rests on.
+type evidence struct {
+	deleting  bool // its DEL or rollback has begun
+	rebooted  bool
+	reachable bool // a path or a process leads to its namespace
+	exists    bool // its namespace is out of reach, but shows by its mark or in another's mounts
+	proven    bool // if it existed, it would have shown
+
+	inHostNetwork bool // where its ADD made rules and links
+	seesLeases    bool
+
+	pauseExists bool // Docker has its pause container
+	dockerErr   error
+}
+
+func (e evidence) verdict() Verdict {
+	switch {
+	case e.reachable && !e.deleting:
+		return Verdict{Fate: Alive}
+	case !e.inHostNetwork:
+		return Verdict{Uncertain, "it was made in another network namespace; run this in the Nomad client's"}
+	case e.deleting:
+		return e.ifUndoable("its DEL or rollback has not finished")
+	case e.exists:
+		return Verdict{Uncertain, "its namespace still exists, out of reach from here; to see into it, run this in the Nomad client's mount namespace"}
+	case e.pauseExists:
+		return Verdict{Displaced, "Docker restarted, and gave it a new namespace with no networks; run cnimuxctl repair, or stop it"}
+	case e.dockerErr != nil:
+		return Verdict{Uncertain, "its namespace is gone, but Docker may bring it back: " + e.dockerErr.Error()}
+	case e.rebooted, e.proven:
+		return e.ifUndoable("its namespace is gone")
+	}
+	return Verdict{Uncertain, "its namespace may be out of sight; run this as root in the Nomad client's mount and process namespaces"}
+}
+
+func (e evidence) ifUndoable(reason string) Verdict {
+	if !e.seesLeases {
+		return Verdict{Uncertain, reason + ", but its leases are out of sight; run this in the Nomad client's mount namespace"}
+	}
+	return Verdict{Dead, reason}
+}
+
+// Judge says what has become of a record's allocation, as far as can be proven from here.
+func (e Engine) Judge(ctx context.Context, rec *record.Record) Verdict {
+	ns := locate(rec, "")
+	defer ns.Close()
+	seen := evidence{deleting: rec.State == record.Deleting, rebooted: rec.Namespace.Rebooted(), reachable: ns != nil}
+	if seen.reachable && !seen.deleting {
+		return seen.verdict()
+	}
+	own, made := sandbox.OwnView(), e.viewOfAdd(rec)
+	// A container may show a boot id of its own, so the clock has to agree.
+	seen.inHostNetwork = own.Network == made.Network || seen.rebooted && rec.Created.Before(sandbox.BootTime())
+	seen.seesLeases = own.Mounts == made.Mounts || seesLeases(rec)
+	if seen.deleting || !seen.inHostNetwork {
+		return seen.verdict()
+	}
+	if mark := rec.Namespace.Mark; mark != 0 {
+		exists, err := sandbox.Marked(mark)
+		seen.exists, seen.proven = exists, err == nil
+	} else {
+		seen.exists = rec.Namespace.MountedElsewhere()
+		seen.proven = own.Processes == made.Processes && canEnterNamespaces()
+	}
+	if docker.Manages(rec.Namespace.Path) && !seen.exists {
+		var pause *docker.Pause
+		pause, seen.dockerErr = docker.FindPause(ctx, rec.Namespace.Path, rec.ContainerID)
+		seen.pauseExists = pause != nil
+	}
+	return seen.verdict()
+}
+
+// viewOfAdd returns from where a record's ADD saw the host. A record of format 1
+// does not say. It is taken to be init's view, but only if that can have been the
+// runtime's: init is older than the record, and the runtime's folder of namespaces
+// is in sight, with no trace of this one.
+func (e Engine) viewOfAdd(rec *record.Record) sandbox.View {
+	if rec.Host != (sandbox.View{}) {
+		return rec.Host
+	}
+	view, started := sandbox.InitView()
+	view.Mounts = 0
+	_, folderErr := os.Stat(filepath.Dir(rec.Namespace.Path))
+	_, pathErr := os.Stat(rec.Namespace.Path)
+	if started.After(e.Store.Written(rec.Key)) || folderErr != nil || !errors.Is(pathErr, fs.ErrNotExist) {
+		view.Processes = 0
+	}
+	return view
+}
+
+// seesLeases reports whether the pools from which a record has leases are there.
+func seesLeases(rec *record.Record) bool {
+	for _, a := range rec.Attachments {
+		for _, pool := range host.PoolsOf(a.Network) {
+			wiped := rec.Namespace.Rebooted() && pool.Volatile()
+			if a.Plugins[0] == record.Added && !pool.Exists() && !wiped {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+// canEnterNamespaces tells a namespace that is gone from one that may not be opened.
+func canEnterNamespaces() bool {
+	probe, err := sandbox.Throwaway()
+	probe.Close()
+	return err == nil
+}
+
+// hasTask reports whether any process but Docker's pause container lives in a record's namespace.
+func hasTask(ctx context.Context, rec *record.Record) bool {
+	pids := rec.Namespace.Residents(rec.MACs())
+	if len(pids) == 0 || !docker.Manages(rec.Namespace.Path) {
+		return len(pids) > 0
+	}
+	pause, _ := docker.FindPause(ctx, rec.Namespace.Path, rec.ContainerID)
+	return pause == nil || slices.ContainsFunc(pids, func(pid int) bool { return pid != pause.Pid })
+}

@@ -1,0 +1,62 @@
+package sandbox
+
+import (
+	"errors"
+	"math"
+	"math/rand/v2"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// firstMark is far above the ids that the kernel gives, which is the lowest free one.
+const firstMark = 1 << 24
+
+// Mark gives the namespace a random id (an nsid) in the host's namespace, unless
+// it has one. The kernel keeps that for exactly as long as the namespace lives,
+// which lets Marked tell whether it does from any mount or process namespace.
+func (s *Sandbox) Mark() {
+	if s.ID.Mark != 0 {
+		return
+	}
+	// This fails if an earlier plugin's link made the kernel give it one.
+	if mark := firstMark + rand.IntN(math.MaxInt32-firstMark); netlink.SetNetNsIdByFd(s.fd(), mark) == nil {
+		s.ID.Mark = mark
+	}
+}
+
+func (s *Sandbox) readMark() int {
+	if id, err := netlink.GetNetNsIdByFd(s.fd()); err == nil && id >= firstMark {
+		return id
+	}
+	return 0
+}
+
+// Marked reports whether some living namespace has a mark. The caller must be
+// in the network namespace in which the mark was given.
+func Marked(mark int) (bool, error) {
+	const loopback = 1
+	_, err := PeerLink(mark, loopback)
+	if errors.Is(err, unix.EINVAL) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+// PeerLink reads a link of the namespace that has an nsid in the caller's.
+func PeerLink(nsid, index int) (netlink.Link, error) {
+	request := nl.NewNetlinkRequest(unix.RTM_GETLINK, unix.NLM_F_ACK)
+	header := nl.NewIfInfomsg(unix.AF_UNSPEC)
+	header.Index = int32(index)
+	request.AddData(header)
+	request.AddData(nl.NewRtAttr(unix.IFLA_TARGET_NETNSID, nl.Uint32Attr(uint32(nsid))))
+	replies, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
+	if err != nil {
+		return nil, err
+	}
+	if len(replies) == 0 {
+		return nil, unix.ENODEV
+	}
+	return netlink.LinkDeserialize(nil, replies[0])
+}
