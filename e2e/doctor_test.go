@@ -40,3 +40,54 @@ func TestDoctorNamesEachLackAndItsFix(t *testing.T) {
 		h.Equal("a missing vlan module is reported", strings.Contains(failures, "modprobe 8021q"), noVLAN != nil)
 	})
 }
+
+func TestDoctorKnowsWhichMastersTheKernelRefuses(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		h.Peer("lan", "lan0")
+		h.Peer("other", "port0")
+		h.Sh("ip link add br0 up type bridge; ip link set port0 master br0")
+		conflist(h, `{"type": "cnimux", "networks": ["lan"]}`)
+		a := h.Allocation("alloc", rig.Config(`"networks": ["lan"]`))
+		for plugin, want := range map[string]string{
+			macvlan("port0", plain(1)):                 `it is a port of br0, so the kernel refuses macvlan on it; set "master" to "br0"`,
+			macvlan("lo", plain(1)):                    "it is not an Ethernet device",
+			macvlan("lan0", `"mtu": 9000, `+plain(1)):  "its MTU is 1500",
+			`{"type": "host-device", "device": "br0"}`: "the kernel cannot move it",
+		} {
+			h.Network("lan", plugin)
+			h.Contains(ctlFails(h, "doctor"), "FAIL  device ", want)
+			a.Fails("ADD", `network "lan"`)
+		}
+		h.Network("lan", macvlan("br0", plain(1)))
+		h.Sh("cnimuxctl doctor")
+		a.OK("ADD")
+	})
+}
+
+func TestDoctorSeesABridgeThatTheHostsFirewallDrops(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		client := h.Peer("client", "uplink0", "192.0.2.2/24")
+		h.Sh("ip address add 192.0.2.1/24 dev uplink0")
+		client.Sh("ip route add default via 192.0.2.1")
+		client.Serve(80)
+		routed := `{"type": "bridge", "bridge": "br1", "isDefaultGateway": true, ` + plain(1) + `}`
+		conflist(h, `{"type": "cnimux", "networks": ["net"]}`)
+		h.Sh("iptables -P FORWARD DROP")
+		// The doctor's verdict must be that of the packets.
+		verdict := func(plugins ...string) string {
+			h.Helper()
+			h.Network("net", plugins...)
+			out, doctorErr := h.Try("cnimuxctl doctor")
+			a := h.Allocation("alloc", rig.Config(`"networks": ["net"]`))
+			a.OK("ADD")
+			_, dialErr := a.Try("probe dial 192.0.2.2:80")
+			a.Stop()
+			h.Equal("whether doctor passes, with\n"+out, doctorErr == nil, dialErr == nil)
+			return out
+		}
+		h.Contains(verdict(routed), "FAIL  forwarding for net", `add {"type": "firewall"}`)
+		h.Lacks(verdict(routed, firewall), "FAIL")
+		h.Sh("iptables -A FORWARD -i br1 -j ACCEPT; iptables -A FORWARD -o br1 -j ACCEPT")
+		h.Contains(verdict(routed), "not dropped")
+	})
+}

@@ -148,3 +148,79 @@ func TestValidateLetsTheRuntimeGiveThePool(t *testing.T) {
 		h.Contains(h.Sh("cnimuxctl validate"), "0 errors")
 	})
 }
+
+func TestValidateLooksForPluginsWhereNomadDoes(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		h.Network("lan", `{"type": "nosuch"}`)
+		conflist(h, `{"type": "cnimux", "networks": ["lan"]}`)
+		h.Contains(ctlFails(h, "validate"), "no such binary in /opt/cni/bin", "/usr/libexec/cni")
+	})
+}
+
+func TestValidateWarnsOfWhatThenHappens(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		h.Peer("lan", "lan0")
+		h.Network("n1", bridge(1, plain(1)))
+		a := h.Allocation("alloc", "")
+		cnitool := func(verb, network string) (string, error) {
+			return h.Try("NETCONFPATH=%s CNI_PATH=%s cnitool %s %s %s", rig.ConfDir, rig.BinDir, verb, network, a.Path)
+		}
+		succeeds := func(verb, network string) string {
+			h.Helper()
+			out, err := cnitool(verb, network)
+			h.Equal(verb+" "+network+", with\n"+out, err, nil)
+			return out
+		}
+		fails := func(verb string, wanted string) {
+			h.Helper()
+			out, err := cnitool(verb, "multi")
+			h.Equal(verb+" fails", err != nil, true)
+			h.Contains(out, wanted)
+		}
+
+		h.Step("a plugin before cnimux fails its CHECK", func() {
+			for name, plugin := range map[string]string{"bridge": bridge(2, plain(2)), "macvlan": macvlan("lan0", plain(2))} {
+				conflist(h, plugin+`, {"type": "cnimux", "networks": ["n1"]}`)
+				h.Contains(h.Sh("cnimuxctl validate"), "warning: "+name+" before cnimux always fails its own CHECK")
+				succeeds("add", "multi")
+				fails("check", "10.1.0.")
+				succeeds("del", "multi")
+			}
+		})
+		h.Step("a sysctl that names eth0 is set on another network", func() {
+			h.Network("tuned", bridge(2, plain(2)), `{"type": "tuning", "sysctl": {`+"\n"+`"net.ipv4.conf.eth0.arp_accept": "1"}}`)
+			conflist(h, `{"type": "cnimux", "networks": ["tuned", "n1"]}`)
+			h.Contains(h.Sh("cnimuxctl validate"), "0 warnings")
+			conflist(h, `{"type": "cnimux", "networks": ["n1", "tuned"]}`)
+			h.Contains(h.Sh("cnimuxctl validate"), "tuned.conflist:2:34: warning: this sysctl names eth0", "1 warning")
+			succeeds("add", "multi")
+			h.Equal("arp_accept", a.Sh("cat /proc/sys/net/ipv4/conf/eth[01]/arp_accept | xargs"), "1 0")
+			succeeds("del", "multi")
+		})
+		h.Step("one subnet under two names gives an address twice", func() {
+			h.Network("first", macvlan("lan0", plain(3)))
+			h.Network("second", macvlan("lan0", plain(3)))
+			conflist(h, `{"type": "cnimux", "networks": ["first"]}`)
+			const other = `{"cniVersion": "1.0.0", "name": "other", "plugins": [{"type": "cnimux", "networks": [%q]}]}`
+			path := h.Write(rig.ConfDir+"/other.conflist", fmt.Sprintf(other, "first"))
+			h.Contains(h.Sh("cnimuxctl validate"), "0 warnings")
+			h.Write(path, fmt.Sprintf(other, "second"))
+			h.Contains(h.Sh("cnimuxctl validate"),
+				`other.conflist:1:86: warning: "second" gives out addresses in 10.3.0.0/24, and so does "first"`, "1 warning")
+			for _, network := range []string{"multi", "other"} {
+				h.Contains(succeeds("add", network), "10.3.0.2/24")
+				a = h.Allocation("after-"+network, "")
+			}
+			h.Sh("rm %s", path)
+		})
+		h.Step("a version that does not exist", func() {
+			const file = `{"cniVersion": "1.3.0", "name": %q, "plugins": [%s]}`
+			h.Write(rig.ChildDir+"/n1.conflist", fmt.Sprintf(file, "n1", bridge(1, plain(1))))
+			conflist(h, `{"type": "cnimux", "networks": ["n1"]}`)
+			h.Contains(h.Sh("cnimuxctl validate"), `n1.conflist:1:16: warning: CNI version "1.3.0" does not exist`)
+			h.Write(rig.ConfDir+"/multi.conflist", fmt.Sprintf(file, "multi", `{"type": "cnimux", "networks": ["n1"]}`))
+			h.Contains(ctlFails(h, "validate"), `multi.conflist:1:16: error: CNI version "1.3.0" does not exist`)
+			fails("add", "1.3.0")
+		})
+	})
+}

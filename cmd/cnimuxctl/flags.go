@@ -11,10 +11,13 @@ import (
 	"github.com/cnimux/cnimux/pkg/config"
 )
 
+// nomadCNIPath is the default of Nomad's cni_path since 1.11.2.
+const nomadCNIPath = "/opt/cni/bin:/usr/libexec/cni"
+
 func commonFlags() []cli.Flag {
 	return []cli.Flag{
 		&cli.StringFlag{Name: "conf-dir", EnvVars: []string{"NETCONFPATH"}, Usage: "look for conflists in `DIRS`", DefaultText: "/opt/cni/config:/etc/cni/net.d"},
-		&cli.StringFlag{Name: "cni-path", EnvVars: []string{"CNI_PATH"}, Usage: "look for plugins in `DIRS`", Value: "/opt/cni/bin"},
+		&cli.StringFlag{Name: "cni-path", EnvVars: []string{"CNI_PATH"}, Usage: "look for plugins in `DIRS`", Value: nomadCNIPath},
 		&cli.StringFlag{Name: "state-dir", Usage: "read records from `DIR`", DefaultText: config.DefaultStateDir + " and every conflist's stateDir"},
 		&cli.BoolFlag{Name: "json", Usage: "print JSON", DisableDefaultText: true},
 	}

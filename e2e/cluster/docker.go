@@ -16,6 +16,7 @@ const DockerFixture = "docker"
 // Image holds busybox's commands and probe.
 const Image = "tools:test"
 
+// pauseImage is, like Nomad's own, one process that ends on SIGTERM.
 const pauseImage = "pause:test"
 
 // DockerOptions describe a daemon. The zero value is one on the test host.
@@ -47,8 +48,7 @@ cd ` + imageRoot + `
 cp -L %s/busybox ` + rig.ToolDir + `/probe bin/
 for name in $(bin/busybox --list); do [ -e bin/$name ] || ln -s busybox bin/$name; done
 tar c . | docker import - ` + Image + `
-tar c bin/busybox bin/sh bin/sleep |
-	docker import --change 'ENTRYPOINT ["/bin/sh", "-c", "trap exit TERM; sleep 1800 & wait"]' - ` + pauseImage
+tar c bin/probe | docker import --change 'ENTRYPOINT ["/bin/probe", "serve", "127.0.0.1:1"]' - ` + pauseImage
 
 // DockerConfig is the ClientOptions.Config that gives a client the docker and
 // exec drivers. Start its Docker first.

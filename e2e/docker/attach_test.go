@@ -58,5 +58,19 @@ func TestJobsOnADockerHost(t *testing.T) {
 			s.stop(first, second)
 			before.Restored()
 		})
+
+		h.Step("doctor names what Docker breaks", func() {
+			h.Network("bare", `{"type": "bridge", "bridge": "bare0", "ipam": {"type": "host-local", "subnet": "10.60.0.0/24"}}`)
+			failures := h.Sh("cnimuxctl doctor | tr -s ' ' | grep FAIL")
+			h.Contains(failures, "FAIL Docker live-restore is off", "FAIL forwarding for bare")
+			h.Lacks(failures, "payments")
+			config := rig.Config(`"networks": ["bare"]`)
+			first, second := h.Allocation("first", config), h.Allocation("second", config)
+			first.Add()
+			second.Add()
+			second.Serve(8080)
+			out, _ := first.Try("probe dial %s:8080", second.Addresses("eth0")[0])
+			h.Contains(out, "timeout")
+		})
 	})
 }

@@ -36,6 +36,7 @@ func (s *site) restarted(alloc *cluster.Alloc) {
 
 func TestWithLiveRestoreNoRestartTakesANetwork(t *testing.T) {
 	onSite(t, cluster.DockerOptions{LiveRestore: true}, func(h *rig.Host, s *site) {
+		h.Contains(h.Sh("cnimuxctl doctor | tr -s ' '"), "ok Docker containers outlive a restart")
 		before := h.SnapshotNetwork()
 		alloc := s.serve("web", network(""), quickRestart)
 		addresses := alloc.Sh("ip -brief address show scope global")

@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cnimux/cnimux/internal/delegate"
+	"github.com/cnimux/cnimux/internal/docker"
 	"github.com/cnimux/cnimux/internal/driver/cilium"
 	"github.com/cnimux/cnimux/internal/host"
 	"github.com/cnimux/cnimux/internal/nomad"
@@ -38,9 +39,10 @@ type Check struct {
 }
 
 type doctor struct {
-	ctx    context.Context
-	runner *delegate.Runner
-	checks []Check
+	ctx     context.Context
+	runner  *delegate.Runner
+	members []member // of every conflist, as they share the host's devices
+	checks  []Check
 }
 
 // Doctor checks the host against every conflist that uses cnimux.
@@ -53,8 +55,12 @@ func (s Site) Doctor(ctx context.Context) []Check {
 		d.check("conflists", func(context.Context) (string, error) { return "", err })
 	}
 	for _, u := range uses {
+		d.members = append(append(d.members, member{Entry: config.Entry{Name: u.Outer.Name}, network: u.Outer}), u.members()...)
+	}
+	for _, u := range uses {
 		d.use(s, u)
 	}
+	d.docker()
 	return d.checks
 }
 
@@ -99,9 +105,12 @@ func (d *doctor) use(s Site, u Use) {
 	}
 	needsNomad := u.Config.Nomad != nil || slices.ContainsFunc(u.Config.Selectable, func(s config.Selectable) bool { return s.Namespaces != nil })
 	for _, m := range u.members() {
+		if unfiltered(m.network, u.Outer) {
+			d.forwarding(m)
+		}
 		for _, plugin := range m.network.Plugins {
 			d.plugin(plugin, m.subnets)
-			if plugin.Type == plan.CiliumPlugin {
+			if plugin.Type == quirks.Cilium {
 				needsNomad = needsNomad || u.Config.Cilium.Labels != config.LabelsOff
 				d.cilium(u)
 			}
@@ -148,35 +157,75 @@ func (d *doctor) plugin(plugin config.Plugin, subnets []netip.Prefix) {
 	for _, binary := range quirks.Binaries(plugin) {
 		d.binary(binary)
 	}
-	d.linkType(plugin.Type)
-	if plugin.Type == "bridge" {
-		d.linkType("ptp") // a bridge's ports are veths too
+	traits := quirks.Of(plugin.Type)
+	d.linkType(traits)
+	if quirks.MakesVeth(plugin) {
+		d.linkType(quirks.Of(quirks.PTP))
 	}
-	if device := cmp.Or(plugin.Setting("master"), plugin.Setting("device")); device != "" {
-		d.check("device "+device, func(context.Context) (string, error) { return "present", findDevice(device, plugin) })
+	if name := quirks.MasterOf(plugin).Name; name != "" {
+		d.device(name)
 	}
-	if plugin.Masquerades || (plugin.Type == "portmap" || plugin.Type == "firewall") && cmp.Or(plugin.Setting("backend"), "iptables") == "iptables" {
-		d.iptables("iptables")
-		if slices.ContainsFunc(subnets, func(p netip.Prefix) bool { return p.Addr().Is6() }) {
-			d.iptables("ip6tables")
+	if plugin.Masquerades || traits.IPTables && cmp.Or(plugin.Setting("backend"), "iptables") == "iptables" {
+		for _, program := range filtersOf(subnets) {
+			d.iptables(program)
 		}
 	}
-	if plugin.IPAM == "dhcp" {
+	if plugin.IPAM == quirks.DHCP {
 		d.dhcp(cmp.Or(plugin.Setting("ipam", "daemonSocketPath"), "/run/cni/dhcp.sock"))
 	}
 }
 
-func findDevice(name string, plugin config.Plugin) error {
-	device, err := net.InterfaceByName(name)
-	switch {
-	case err != nil && plugin.Type == "host-device":
-		return errors.New(`it is not on the host; unless an allocation has it now, correct "device"`)
-	case err != nil:
-		return errors.New(`there is no such device; create it, or correct "master"`)
-	case device.Flags&net.FlagUp == 0 && plugin.Type != "host-device":
-		return fmt.Errorf("it is down; run: ip link set %s up", name)
+// filtersOf returns the programs that filter a network's packets.
+func filtersOf(subnets []netip.Prefix) []string {
+	if slices.ContainsFunc(subnets, func(p netip.Prefix) bool { return p.Addr().Is6() }) {
+		return []string{"iptables", "ip6tables"}
 	}
-	return nil
+	return []string{"iptables"}
+}
+
+// device judges one of the host's devices for every plugin that names it.
+func (d *doctor) device(name string) {
+	d.check("device "+name, func(context.Context) (string, error) {
+		devices, err := readDevices()
+		devices = append(devices, foreseen(d.members)...)
+		for _, m := range d.members {
+			for _, plugin := range m.network.Plugins {
+				if err == nil && quirks.MasterOf(plugin).Name == name {
+					err = judgeMaster(plugin, devices)
+				}
+			}
+		}
+		return "present", err
+	})
+}
+
+func (d *doctor) forwarding(m member) {
+	d.check("forwarding for "+m.Name, func(ctx context.Context) (string, error) {
+		for _, program := range filtersOf(m.subnets) {
+			filter, err := readForwarding(ctx, program)
+			if err != nil {
+				return "", withFix(fmt.Errorf("%s: %w", program, err), "run cnimuxctl as root")
+			}
+			if err = judgeForwarding(m.network, filter); err != nil {
+				return "", err
+			}
+		}
+		return "not dropped", nil
+	})
+}
+
+func (d *doctor) docker() {
+	if _, err := os.Stat(docker.Socket); err != nil {
+		return
+	}
+	d.check("Docker", func(ctx context.Context) (string, error) {
+		survives, err := docker.SurvivesRestart(ctx, docker.Socket)
+		if err == nil && !survives {
+			return "", errors.New(`live-restore is off, so a restart of dockerd leaves its tasks with no network; ` +
+				`set "live-restore": true in /etc/docker/daemon.json, and reload dockerd`)
+		}
+		return "containers outlive a restart", withFix(err, "start dockerd")
+	})
 }
 
 func (d *doctor) binary(name string) {
@@ -199,10 +248,10 @@ func (d *doctor) binary(name string) {
 	})
 }
 
-func (d *doctor) linkType(plugin string) {
-	if kind, module := quirks.Of(plugin).LinkKind, quirks.Of(plugin).Module; kind != "" {
-		d.check("kernel "+kind, func(context.Context) (string, error) {
-			return "supported", withFix(sandbox.TryLink(kind), "try modprobe "+module)
+func (d *doctor) linkType(traits quirks.Traits) {
+	if traits.LinkKind != "" {
+		d.check("kernel "+traits.LinkKind, func(context.Context) (string, error) {
+			return "supported", withFix(sandbox.TryLink(traits.LinkKind), "try modprobe "+traits.Module)
 		})
 	}
 }

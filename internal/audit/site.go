@@ -118,6 +118,8 @@ type member struct {
 	err     error // why it has no definition
 }
 
+func (m member) listed() bool { return m.at[0] == "networks" }
+
 // members returns the listed networks, then the selectable ones.
 func (u Use) members() []member {
 	var members []member

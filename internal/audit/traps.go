@@ -1,15 +1,11 @@
 package audit
 
 import (
-	"errors"
-	"fmt"
 	"path/filepath"
 	"slices"
-	"strings"
-
-	"github.com/containernetworking/cni/libcni"
 
 	"github.com/cnimux/cnimux/internal/catalog"
+	"github.com/cnimux/cnimux/internal/quirks"
 	"github.com/cnimux/cnimux/internal/text"
 	"github.com/cnimux/cnimux/pkg/config"
 	"github.com/cnimux/cnimux/pkg/plan"
@@ -17,102 +13,157 @@ import (
 
 // This file warns of what ADD accepts but Nomad, or a job, turns into trouble.
 
-// offered reports whether Nomad would read the file and offer it to jobs.
-func offered(file *catalog.File) bool {
-	dir, _ := filepath.Abs(filepath.Dir(file.Path))
-	return filepath.Base(dir) != catalog.ChildDir
+// conflist is what has been read about one use of cnimux.
+type conflist struct {
+	outer   config.Network
+	written versions
+	index   int // of cnimux in outer
+	config  *config.Config
+	members []member
+	names   []string        // of every network that the catalog has
+	offered []*catalog.File // those of its files that Nomad offers to jobs
 }
 
-func (r *Report) warnOfOffered(file *catalog.File) {
-	if why := nomadRefuses(file); why != "" {
-		r.add(Warning, file, nil, errors.New("this file would stop the Nomad client from starting: "+why))
-	}
-	if file.Name != strings.ToLower(file.Name) {
-		r.add(Warning, file, []string{"name"}, fmt.Errorf("Nomad cannot use a network with a capital in its name; call it %q", strings.ToLower(file.Name))) //nolint:staticcheck // a proper name
-	}
+func (c conflist) traps() []remark {
+	own := slices.Concat(c.judgeSelection(), c.judgePorts(), c.judgeOverlaps(), c.judgeVethOrder())
+	return slices.Concat(c.judgeVersion(), c.judgeEarlierPlugins(), under(place("plugins", c.index), own))
 }
 
-// nomadRefuses reads a file as Nomad does: with libcni, and by its extension.
-func nomadRefuses(file *catalog.File) string {
-	if file.Err != nil {
-		return "mend it, or move it out of the folder"
-	}
-	if file.Lax {
-		return "save it as plain UTF-8 JSON, with no byte-order mark, comment or trailing comma"
-	}
-	_, listErr := libcni.NetworkConfFromFile(file.Path)
-	_, pluginErr := libcni.NetworkPluginConfFromBytes(file.Text)
-	switch isList := filepath.Ext(file.Path) == ".conflist"; {
-	case isList && listErr == nil, !isList && pluginErr == nil:
-		return ""
-	case listErr == nil:
-		return "it holds a list of plugins, so its name must end in .conflist"
-	case pluginErr == nil:
-		return "it holds one plugin, so its name must end in .conf"
-	}
-	return listErr.Error()
-}
-
-func (r *Report) warnOfUse(u Use, members []member) {
-	switch at := []string{"cniVersion"}; u.Outer.CNIVersion {
-	case "0.4.0", "1.0.0":
-	case "1.1.0":
-		r.add(Warning, u.File, at, errors.New(`cniVersion 1.1.0 fails on older Nomad versions, such as 1.6; use "1.0.0"`))
+func (c conflist) judgeVersion() []remark {
+	switch at, version := place("cniVersion"), c.outer.CNIVersion; {
+	case version == "0.4.0", version == "1.0.0", !exists(c.written.CNIVersion):
+		return nil
+	case version == "1.1.0":
+		return []remark{remarkf(Warning, at, `cniVersion 1.1.0 fails on older Nomad versions, such as 1.6; use "1.0.0"`)}
 	default:
-		r.add(Warning, u.File, at, fmt.Errorf(`cniVersion %s has no CHECK, so Nomad kills the allocations when its client restarts; use "1.0.0"`, u.Outer.CNIVersion))
+		return []remark{remarkf(Warning, at,
+			`cniVersion %s has no CHECK, so Nomad kills the allocations when its client restarts; use "1.0.0"`, version)}
 	}
-	if len(u.Config.Selectable) > 0 && u.Config.Nomad == nil {
-		r.add(Note, u.File, u.place("selectable"), fmt.Errorf(
-			`jobs can select only with %s in cni.args; selecting by meta or by further network blocks needs the "nomad" key`, plan.SelectionArg))
+}
+
+// judgeEarlierPlugins knows that CHECK shows each plugin the whole conflist's
+// result, and that some want every address of it on their own interface.
+func (c conflist) judgeEarlierPlugins() (remarks []remark) {
+	for i, plugin := range c.outer.Plugins[:c.index] {
+		if traits := quirks.Of(plugin.Type); traits.MakesLink && traits.ChecksLink && !c.outer.DisableCheck {
+			remarks = append(remarks, remarkf(Warning, place("plugins", i),
+				`%s before cnimux always fails its own CHECK, so Nomad ends the allocations when its client restarts; `+
+					`make it the first of cnimux's "networks"`, plugin.Type))
+		}
 	}
-	r.warnOfPorts(u, members)
-	r.warnOfOverlaps(u, members)
-	for i, rule := range u.Config.Selectable {
-		r.warnOfRule(u, rule, u.place("selectable", fmt.Sprint(i)))
-	}
+	return remarks
 }
 
 func mapsPorts(network config.Network) bool {
-	return slices.ContainsFunc(network.Plugins, func(p config.Plugin) bool { return p.Type != config.Type && p.Capabilities["portMappings"] })
+	return slices.ContainsFunc(network.Plugins, func(p config.Plugin) bool {
+		return p.Type != config.Type && p.Capabilities["portMappings"]
+	})
 }
 
-func (r *Report) warnOfPorts(u Use, members []member) {
-	declared := u.Config.Capabilities["portMappings"]
-	mapped := slices.ContainsFunc(members, func(m member) bool { return m.err != nil || mapsPorts(m.network) })
+func (c conflist) judgePorts() []remark {
+	const declaration = `"capabilities": {"portMappings": true}`
+	declared := c.config.Capabilities["portMappings"]
+	mapped := slices.ContainsFunc(c.members, func(m member) bool { return m.err != nil || mapsPorts(m.network) })
 	switch {
-	case mapsPorts(u.Outer):
+	case mapsPorts(c.outer):
 	case !declared && !mapped:
-		r.add(Note, u.File, u.place(), errors.New(
-			`portMappings is not declared, here or by a network; if jobs map ports, add "capabilities": {"portMappings": true} and nomad-bridge`))
+		return []remark{remarkf(Note, nil,
+			"portMappings is not declared, here or by a network; if jobs map ports, add %s and nomad-bridge", declaration)}
 	case !declared:
-		r.add(Warning, u.File, u.place(), errors.New(`portMappings is not declared, so jobs' ports are not mapped; add "capabilities": {"portMappings": true}`))
+		return []remark{remarkf(Warning, nil,
+			"portMappings is not declared, so jobs' ports are not mapped; add %s", declaration)}
 	case !mapped:
-		r.add(Warning, u.File, u.place("capabilities"), errors.New(
-			"no network declares portMappings, so jobs' ports are not mapped; add nomad-bridge, or portmap with that capability to a network"))
+		return []remark{remarkf(Warning, place("capabilities"), "no network declares portMappings, so jobs' ports "+
+			"are not mapped; add nomad-bridge, or %s with that capability to a network", quirks.PortMap)}
 	}
+	return nil
 }
 
-func (r *Report) warnOfOverlaps(u Use, members []member) {
-	for i, m := range members {
-		for _, earlier := range members[:i] {
+func (c conflist) judgeOverlaps() (remarks []remark) {
+	for i, m := range c.members {
+		for _, earlier := range c.members[:i] {
 			for _, subnet := range m.subnets {
 				if k := slices.IndexFunc(earlier.subnets, subnet.Overlaps); k >= 0 && earlier.Name != m.Name {
-					r.add(Warning, u.File, u.place(m.at...), fmt.Errorf("the subnet %s of %q overlaps %s of %q; give each network its own",
+					remarks = append(remarks, remarkf(Warning, m.at,
+						"the subnet %s of %q overlaps %s of %q; give each network its own",
 						subnet, m.Name, earlier.subnets[k], earlier.Name))
 				}
 			}
 		}
 	}
+	return remarks
 }
 
-func (r *Report) warnOfRule(u Use, rule config.Selectable, at []string) {
-	if rule.Name != "" && !slices.ContainsFunc(u.Catalog.Names(), func(name string) bool { return text.Matches(name, rule.Name) }) {
-		r.add(Note, u.File, at, fmt.Errorf("no network matches %q yet", rule.Name))
+func (c conflist) judgeSelection() (remarks []remark) {
+	if len(c.config.Selectable) > 0 && c.config.Nomad == nil {
+		remarks = append(remarks, remarkf(Note, place("selectable"), `jobs can select only with %s in cni.args; `+
+			`selecting by meta or by further network blocks needs the "nomad" key`, plan.SelectionArg))
 	}
-	for _, file := range u.Catalog.Files() {
-		if file.Err == nil && offered(file) && file.Name != u.Outer.Name && text.Matches(file.Name, rule.Name) {
-			r.add(Warning, u.File, at, fmt.Errorf(`any job can reach %q directly as "cni/%[1]s", past this rule; move %s into %s`,
-				file.Name, file.Path, filepath.Join(filepath.Dir(file.Path), catalog.ChildDir)))
+	for i, rule := range c.config.Selectable {
+		at := place("selectable", i)
+		matches := func(name string) bool { return text.Matches(name, rule.Name) }
+		if rule.Name != "" && !slices.ContainsFunc(c.names, matches) {
+			remarks = append(remarks, remarkf(Note, at, "no network matches %q yet", rule.Name))
+		}
+		for _, file := range c.offered {
+			if file.Name != c.outer.Name && matches(file.Name) {
+				remarks = append(remarks, remarkf(Warning, at,
+					`any job can reach %q directly as "cni/%[1]s", past this rule; move %s into %s`,
+					file.Name, file.Path, filepath.Join(filepath.Dir(file.Path), catalog.ChildDir)))
+			}
 		}
 	}
+	return remarks
+}
+
+// jobPicksPrimary reports whether a job can put a network of its choice in front of the listed ones.
+func (c conflist) jobPicksPrimary() bool {
+	isPrimary := func(e config.Entry) bool { return e.Primary }
+	return len(c.config.Selectable) > 0 && !slices.ContainsFunc(c.config.Networks, isPrimary)
+}
+
+// mayPrecede reports whether the member at index a can be attached before that at b.
+func (c conflist) mayPrecede(a, b int) bool {
+	first, second := c.members[a], c.members[b]
+	switch {
+	case c.config.Parallel, first.Primary, !second.listed():
+		return true
+	case !first.listed():
+		return c.jobPicksPrimary()
+	}
+	return a < b && !second.Primary
+}
+
+func (c conflist) judgeVethOrder() (remarks []remark) {
+	for b, m := range c.members {
+		takesFirst := func(plugin config.Plugin) bool { return quirks.TakesFirstVeth(m.network, plugin) }
+		if !slices.ContainsFunc(m.network.Plugins, takesFirst) {
+			continue
+		}
+		for a, other := range c.members {
+			if a != b && slices.ContainsFunc(other.network.Plugins, quirks.MakesVeth) && c.mayPrecede(a, b) {
+				remarks = append(remarks, remarkf(Warning, m.at, `chained Cilium in %q takes the first veth, which may be `+
+					`that of %q, and leaves its own unguarded; list it with "primary": true, and leave "parallel" off`,
+					m.Name, other.Name))
+				break
+			}
+		}
+	}
+	return remarks
+}
+
+// interfaceOf returns the interface that a member is on in every allocation, or
+// "" if that depends on the job. The plan is that of the listed networks alone.
+func (c conflist) interfaceOf(m member, listed []plan.Attachment) string {
+	if m.Interface != "" || !m.listed() {
+		return m.Interface
+	}
+	if len(c.config.Selectable) > 0 && !m.Primary {
+		return ""
+	}
+	named := slices.DeleteFunc(slices.Clone(listed), func(a plan.Attachment) bool { return a.Name != m.Name })
+	if len(named) != 1 {
+		return ""
+	}
+	return named[0].Interface
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/cnimux/cnimux/internal/nomad"
 	"github.com/cnimux/cnimux/internal/text"
 	"github.com/cnimux/cnimux/pkg/config"
+	"github.com/cnimux/cnimux/pkg/plan"
 )
 
 // The severities of a finding.
@@ -67,6 +68,7 @@ func (s Site) Validate(targets []string) (*Report, error) {
 	}
 	r := &Report{Findings: []Finding{}}
 	first := map[string]string{}
+	var pools []pool
 	for _, file := range files {
 		r.Files = append(r.Files, file.Path)
 		r.checkFile(file, s.Path)
@@ -75,8 +77,13 @@ func (s Site) Validate(targets []string) (*Report, error) {
 		} else {
 			first[file.Name] = file.Path
 		}
-		for _, use := range s.usesIn(file) {
+		uses := s.usesIn(file)
+		for _, use := range uses {
 			r.checkUse(use)
+		}
+		for _, p := range poolsIn(file, uses) {
+			r.addRemarks(file, judgePool(p, pools))
+			pools = append(pools, p)
 		}
 	}
 	slices.SortStableFunc(r.Findings, func(a, b Finding) int { return cmp.Or(cmp.Compare(a.File, b.File), cmp.Compare(a.Line, b.Line)) })
@@ -105,6 +112,27 @@ func (s Site) expand(targets []string) ([]*catalog.File, error) {
 	return files, nil
 }
 
+// poolsIn returns the pools from which a job that names the file's network gets addresses.
+func poolsIn(file *catalog.File, uses []Use) (pools []pool) {
+	if file.Err != nil || !offered(file) {
+		return nil
+	}
+	if network, err := file.Network(); err == nil {
+		pools = poolsOf(file, place("name"), file.Name, network)
+	}
+	for _, u := range uses {
+		for _, m := range u.members() {
+			pools = append(pools, poolsOf(file, u.place(m.at...), m.Name, m.network)...)
+		}
+	}
+	return pools
+}
+
+func (r *Report) checkNetwork(file *catalog.File, network config.Network) {
+	r.addRemarks(file, judgeVersions(versionsOf(file), network))
+	r.addRemarks(file, inFile(file, judgeChain(network.Plugins)))
+}
+
 func (r *Report) checkFile(file *catalog.File, path []string) {
 	var network config.Network
 	err := file.Err
@@ -130,7 +158,7 @@ func (r *Report) checkFile(file *catalog.File, path []string) {
 		}
 	}
 	if offered(file) {
-		r.warnOfOffered(file)
+		r.addRemarks(file, judgeOffered(file.Name, nomadRefuses(file)))
 	}
 }
 
@@ -158,21 +186,41 @@ func (r *Report) checkUse(u Use) {
 	})
 	var sound []config.Entry
 	for _, m := range members {
-		if r.checkMember(u, m) && m.at[0] == "networks" {
+		if r.checkMember(u, m) && m.listed() {
 			sound = append(sound, m.Entry)
 		}
 	}
 	if len(sound) < len(u.Config.Networks) && len(sound) > 0 {
 		sound[0].Optional = false // it only seems to be the primary
 	}
+	var listed []plan.Attachment
 	if p, err := u.PlanOf(sound); err != nil {
 		r.add(Error, u.File, u.place("networks"), err)
 	} else {
+		listed = p.Attachments
 		for _, warning := range p.Warnings {
 			r.add(Warning, u.File, u.place("networks"), errors.New(warning))
 		}
 	}
-	r.warnOfUse(u, members)
+	c := u.conflist(members)
+	r.addRemarks(u.File, c.traps())
+	for _, m := range members {
+		remarks := judgeSysctls(m.network.Plugins, c.interfaceOf(m, listed))
+		if m.file != nil {
+			r.addRemarks(m.file, inFile(m.file, remarks))
+		} else {
+			r.addRemarks(u.File, under(u.place(m.at...), remarks))
+		}
+	}
+}
+
+func (u Use) conflist(members []member) conflist {
+	networks := u.Catalog
+	hidden := func(file *catalog.File) bool { return file.Err != nil || !offered(file) }
+	return conflist{
+		outer: u.Outer, written: versionsOf(u.File), index: u.Index, config: u.Config, members: members,
+		names: networks.Names(), offered: slices.DeleteFunc(slices.Clone(networks.Files()), hidden),
+	}
 }
 
 func (r *Report) checkMember(u Use, m member) (sound bool) {
@@ -188,7 +236,7 @@ func (r *Report) checkMember(u Use, m member) (sound bool) {
 		name += " in " + m.file.Path
 		r.checkNetwork(m.file, m.network)
 	}
-	spot{r, u.File, u.place(m.at...)}.checkChain(m.Plugins)
+	r.addRemarks(u.File, under(u.place(m.at...), judgeChain(m.Plugins)))
 	if err != nil {
 		r.add(severity, u.File, u.place(m.at...), fmt.Errorf("%s: %w", name, err))
 	}

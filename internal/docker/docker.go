@@ -15,6 +15,9 @@ import (
 	"time"
 )
 
+// Socket is where Docker listens by default.
+const Socket = "/var/run/docker.sock"
+
 const patience = 3 * time.Second
 
 // Pause is a pause container.
@@ -40,35 +43,52 @@ func FindPause(ctx context.Context, netns, allocID string) (*Pause, error) {
 	return pause, nil
 }
 
+// SurvivesRestart reports whether containers keep their namespaces when the daemon at a socket restarts.
+func SurvivesRestart(ctx context.Context, socket string) (bool, error) {
+	var info struct {
+		LiveRestoreEnabled bool
+		BuildahVersion     string // Podman, whose containers depend on no daemon, can stand in for Docker
+	}
+	if _, err := get(ctx, socket, "/info", &info); err != nil {
+		return false, fmt.Errorf("asking Docker at %s: %w", socket, err)
+	}
+	return info.LiveRestoreEnabled || info.BuildahVersion != "", nil
+}
+
 func inspect(ctx context.Context, socket, name string) (*Pause, error) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://docker/containers/"+url.PathEscape(name)+"/json", nil)
-	if err != nil {
-		return nil, err
-	}
-	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "unix", socket)
-	}
-	response, err := (&http.Transport{DisableKeepAlives: true, DialContext: dial}).RoundTrip(request)
-	if err != nil {
-		return nil, err
-	}
-	defer response.Body.Close()
-	if response.StatusCode == http.StatusNotFound {
-		return nil, nil
-	} else if response.StatusCode != http.StatusOK {
-		return nil, fmt.Errorf("it answered %s", response.Status)
-	}
 	var container struct {
 		State           struct{ Pid int }
 		NetworkSettings struct{ SandboxKey string }
 	}
-	if err = json.NewDecoder(io.LimitReader(response.Body, 1<<20)).Decode(&container); err != nil {
+	if found, err := get(ctx, socket, "/containers/"+url.PathEscape(name)+"/json", &container); !found {
 		return nil, err
 	}
 	if container.State.Pid == 0 {
 		return &Pause{}, nil
 	}
 	return &Pause{container.State.Pid, container.NetworkSettings.SandboxKey}, nil
+}
+
+func get(ctx context.Context, socket, path string, reply any) (found bool, err error) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://docker"+path, nil)
+	if err != nil {
+		return false, err
+	}
+	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "unix", socket)
+	}
+	response, err := (&http.Transport{DisableKeepAlives: true, DialContext: dial}).RoundTrip(request)
+	if err != nil {
+		return false, err
+	}
+	defer response.Body.Close()
+	if response.StatusCode == http.StatusNotFound {
+		return false, nil
+	} else if response.StatusCode != http.StatusOK {
+		return false, fmt.Errorf("it answered %s", response.Status)
+	}
+	err = json.NewDecoder(io.LimitReader(response.Body, 1<<20)).Decode(reply)
+	return err == nil, err
 }
