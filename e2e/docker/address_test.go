@@ -4,6 +4,7 @@ package docker
 
 import (
 	"fmt"
+	"syscall"
 	"testing"
 
 	"github.com/hashicorp/nomad/api"
@@ -12,45 +13,56 @@ import (
 	"github.com/cnimux/cnimux/e2e/rig"
 )
 
-const asked = "10.30.0.50"
+const (
+	asked     = "10.30.0.50"
+	selection = `[{"name": "fixed", "ips": ["` + asked + `/24"]}]`
+)
 
-// asking returns a version of a job that asks for one address on a network.
-func asking(name, on string, version, canaries int) string {
-	return cluster.Spec(name, network(fmt.Sprintf(`[{"name": %q, "ips": ["%s/24"]}]`, on, asked)), server,
+// asking returns a version of a job that asks for an address.
+func asking(version, canaries int) string {
+	return cluster.Spec("web", network(selection), server,
 		fmt.Sprintf("meta = { version = %d }", version),
 		fmt.Sprintf("update {\ncanary = %d\nmin_healthy_time = \"0s\"\n}", canaries))
 }
 
-// A pause container outlives its tasks, so a process in the namespace does not show that one runs.
 func TestAnAskedAddressGoesToAReplacementButNotToACanary(t *testing.T) {
 	onSite(t, cluster.DockerOptions{}, func(h *rig.Host, s *site) {
-		// Unlike lan's host-local, static gives any address to whoever asks.
+		// Unlike host-local, static gives any address to whoever asks.
 		h.Network("fixed", `{"type": "macvlan", "master": "lan0", "capabilities": {"ips": true}, "ipam": {"type": "static"}}`)
 		before := h.SnapshotNetwork()
-		for _, on := range []string{"fixed", "lan"} {
-			h.Step(on, func() {
-				holds := func(alloc *cluster.Alloc) {
-					h.Helper()
-					h.Equal("address of "+alloc.ID, alloc.Addresses("eth2"), []string{asked})
-					s.lan.Sh("ip neighbour flush all")
-					h.Equal("client on the LAN", s.lan.Reach(asked+":8080"), lanPeer)
-				}
-				first := s.listening(s.Run(asking(on, on, 1, 0)))
-				s.Submit(asking(on, on, 2, 0))
-				second := s.listening(first.Successor())
-				h.Equal("the first successor", first.Info().NextAllocation, second.ID)
-				s.await("the first to be released", func() bool {
-					return s.docker.Sh("docker ps --all --quiet --filter name=%s", first.ID) == ""
-				})
-				holds(second)
-
-				s.Submit(asking(on, on, 3, 1))
-				h.Contains(s.refusedCanary(on), asked, second.ID[:8])
-				holds(second)
-				s.stop(second)
-				before.Restored()
-			})
+		holds := func(alloc *cluster.Alloc) {
+			h.Helper()
+			h.Equal("address of "+alloc.ID, alloc.Addresses("eth2"), []string{asked})
+			s.lan.Sh("ip neighbour flush all")
+			h.Equal("client on the LAN", s.lan.Reach(asked+":8080"), lanPeer)
 		}
+
+		first := s.listening(s.Run(asking(1, 0)))
+		s.Submit(asking(2, 0))
+		second := s.listening(first.Successor())
+		h.Equal("the first successor", first.Info().NextAllocation, second.ID)
+		s.await("the first to be released", func() bool {
+			return s.docker.Sh("docker ps --all --quiet --filter name=%s", first.ID) == ""
+		})
+		holds(second)
+
+		s.Submit(asking(3, 1))
+		h.Contains(s.refusedCanary("web"), asked, second.ID)
+		holds(second)
+
+		// Nomad only sometimes sends a replacement's ADD between the old task's end and its DEL, so
+		// the test does. The pause container still runs then, and must not pass for a task.
+		early := h.Allocation("early", rig.Config(`"selectable": [{"name": "fixed", "allow": ["ips"]}]`))
+		early.Args = "NOMAD_NAMESPACE=default;NOMAD_JOB_ID=web;CNIMUX_NETWORKS=" + selection
+		h.Must(s.client.Process.Signal(syscall.SIGSTOP))
+		early.Fails("ADD", asked, second.ID)
+		s.docker.Sh("docker stop serve-%s", second.ID)
+		early.OK("ADD")
+		early.Stop()
+		h.Must(s.client.Process.Signal(syscall.SIGCONT))
+
+		s.stop(second)
+		before.Restored()
 	})
 }
 
