@@ -11,6 +11,8 @@ import (
 	"github.com/urfave/cli/v2"
 
 	"github.com/cnimux/cnimux/internal/engine"
+	"github.com/cnimux/cnimux/internal/ipam"
+	"github.com/cnimux/cnimux/internal/quirks"
 	"github.com/cnimux/cnimux/internal/record"
 	"github.com/cnimux/cnimux/internal/text"
 )
@@ -59,6 +61,9 @@ func gc(c *cli.Context) error {
 			report = append(report, one)
 		}
 	}
+	for _, store := range storesOf(c) {
+		report = append(report, deliverReleases(c, string(store))...)
+	}
 	progress("")
 	err = show(c, report, func(p *page) {
 		var rows [][]string
@@ -73,6 +78,26 @@ func gc(c *cli.Context) error {
 		return errReported
 	}
 	return cmp.Or(err, context.Cause(c.Context))
+}
+
+// deliverReleases comes after the records, whose DELs may add to the releases that wait.
+func deliverReleases(c *cli.Context, stateDir string) (report []collected) {
+	outcome, releases := wouldUndo, ipam.Waiting(stateDir)
+	var err error
+	if !c.Bool("dry-run") {
+		outcome = undone
+		releases, err = ipam.Deliver(c.Context, stateDir)
+	}
+	one := collected{Network: quirks.ClusterIPAM}
+	if releases > 0 {
+		one.Outcome, one.Reason = outcome, count(releases, "release")+" that the servers had not heard of"
+		report = append(report, one)
+	}
+	if err != nil {
+		one.Outcome, one.Reason, one.Error = failed, "releases are waiting", text.Line(err.Error(), 2000)
+		report = append(report, one)
+	}
+	return report
 }
 
 // progress replaces the line that it wrote last.

@@ -30,16 +30,22 @@ func main() {
 		return
 	}
 	if !errors.Is(err, errReported) {
-		message := text.Line(err.Error(), 2000)
-		if errors.Is(err, os.ErrPermission) {
-			message += "; run it as root"
-		}
-		fmt.Fprintln(os.Stderr, "cnimuxctl:", message)
+		message := complain(err)
 		if slices.Contains(os.Args, "--json") {
 			_ = printJSON(os.Stdout, map[string]string{"error": message})
 		}
 	}
 	os.Exit(1)
+}
+
+// complain prints an error as one line, and returns that.
+func complain(err error) string {
+	message := text.Line(err.Error(), 2000)
+	if errors.Is(err, os.ErrPermission) {
+		message += "; run it as root"
+	}
+	fmt.Fprintln(os.Stderr, "cnimuxctl:", message)
+	return message
 }
 
 func newApp() *cli.App {
@@ -52,25 +58,53 @@ func newApp() *cli.App {
 			"cnimuxctl doctor", "check that this host can run them",
 			"cnimuxctl list", "show every allocation's addresses"),
 		Flags:                commonFlags(),
-		Commands:             []*cli.Command{validateCommand(), planCommand(), listCommand(), inspectCommand(), gcCommand(), doctorCommand(), versionCommand(), completionCommand()},
+		Commands:             commands(),
 		EnableBashCompletion: true,
 		Action:               noCommand,
 		OnUsageError:         usageError,
 		ExitErrHandler:       func(*cli.Context, error) {},
 	}
-	for _, command := range app.Commands {
-		command.Flags = append(command.Flags, commonFlags()...)
-		command.OnUsageError, command.HideHelpCommand = usageError, true
-	}
+	complete(app.Commands)
 	return app
 }
 
+func commands() []*cli.Command {
+	return []*cli.Command{
+		validateCommand(),
+		planCommand(),
+		listCommand(),
+		inspectCommand(),
+		gcCommand(),
+		doctorCommand(),
+		setupCommand(),
+		ipamCommand(),
+		versionCommand(),
+		completionCommand(),
+	}
+}
+
+// complete gives commands and their subcommands what they all share.
+func complete(commands []*cli.Command) {
+	for _, command := range commands {
+		command.Flags = append(command.Flags, commonFlags()...)
+		command.OnUsageError, command.HideHelpCommand = usageError, true
+		if len(command.Subcommands) > 0 {
+			command.Action = noCommand
+			complete(command.Subcommands)
+		}
+	}
+}
+
+// noCommand is the action of the app, and of a command that has subcommands.
 func noCommand(c *cli.Context) error {
-	if !c.Args().Present() {
+	switch isApp := c.Command.Name == c.App.Name; {
+	case !c.Args().Present() && isApp:
 		return cli.ShowAppHelp(c)
+	case !c.Args().Present():
+		return cli.ShowSubcommandHelp(c)
 	}
 	var names []string
-	for _, command := range c.App.Commands {
+	for _, command := range c.Command.Subcommands {
 		names = append(names, command.Name)
 	}
 	if nearest, near := text.Nearest(c.Args().First(), names); near {
@@ -115,10 +149,10 @@ func flagsFirst(app *cli.App, args []string) []string {
 			words, i = append(words, args[i+1:]...), len(args)
 		case !strings.HasPrefix(arg, "-"):
 			words = append(words, arg)
-		case !takesValue(app, strings.TrimLeft(arg, "-")):
+		case !takesValue(app.Commands, strings.TrimLeft(arg, "-")):
 			flags = append(flags, arg)
 		case i+1 == len(args):
-			return slices.Concat(args[:1], words[:min(1, len(words))], []string{arg}) // for urfave/cli to refuse
+			return slices.Concat(args[:1], commandIn(app, words), []string{arg}) // for urfave/cli to refuse
 		default:
 			flags, i = append(flags, arg, args[i+1]), i+1
 		}
@@ -126,18 +160,32 @@ func flagsFirst(app *cli.App, args []string) []string {
 	if len(words) > 0 && (words[0] == "help" || words[0] == "h") {
 		return slices.Concat(args[:1], words)
 	}
+	command := commandIn(app, words)
 	if len(words) == 0 || slices.Contains(flags, "--help") || slices.Contains(flags, "-h") {
-		return slices.Concat(args[:1], words[:min(1, len(words))], flags)
+		return slices.Concat(args[:1], command, flags)
 	}
-	return slices.Concat(args[:1], words[:1], flags, []string{"--"}, words[1:])
+	return slices.Concat(args[:1], command, flags, []string{"--"}, words[len(command):])
 }
 
-func takesValue(app *cli.App, name string) bool {
-	for _, command := range app.Commands {
+// commandIn returns the first word, and the second if that must name a subcommand.
+func commandIn(app *cli.App, words []string) []string {
+	if len(words) > 1 {
+		if command := app.Command(words[0]); command != nil && len(command.Subcommands) > 0 {
+			return words[:2]
+		}
+	}
+	return words[:min(1, len(words))]
+}
+
+func takesValue(commands []*cli.Command, name string) bool {
+	for _, command := range commands {
 		for _, flag := range command.Flags {
-			if _, isString := flag.(*cli.StringFlag); isString && slices.Contains(flag.Names(), name) {
+			if _, isSwitch := flag.(*cli.BoolFlag); !isSwitch && slices.Contains(flag.Names(), name) {
 				return true
 			}
+		}
+		if takesValue(command.Subcommands, name) {
+			return true
 		}
 	}
 	return false

@@ -16,6 +16,8 @@ import (
 	"golang.org/x/term"
 
 	"github.com/cnimux/cnimux/internal/audit"
+	"github.com/cnimux/cnimux/internal/ipam"
+	"github.com/cnimux/cnimux/internal/nomad"
 	"github.com/cnimux/cnimux/internal/text"
 )
 
@@ -24,6 +26,7 @@ var colours = map[string]int{
 	"ok": 32, whole: 32, undone: 32,
 	audit.Warning: 33, halfMade: 33, stale: 33,
 	audit.Error: 31, "FAIL": 31, failed: 31, unreadable: 31,
+	ipam.Imported: 32, string(nomad.Running): 32, string(nomad.Finished): 33, string(nomad.Lost): 31, string(nomad.Forgotten): 31,
 }
 
 // page is output for people. All text passes through it escaped.
@@ -122,4 +125,16 @@ func count(n int, noun string) string {
 		noun += "s"
 	}
 	return fmt.Sprintf("%d %s", n, noun)
+}
+
+// progressBar returns what draws a bar on a terminal. End it with progress("").
+func progressBar(label string) func(done, total int) {
+	const width = 30
+	drawn := -1
+	return func(done, total int) {
+		if percent := 100 * done / max(total, 1); percent != drawn {
+			drawn = percent
+			progress(fmt.Sprintf("%s [%-*s] %d/%d", text.Escape(label), width, strings.Repeat("#", width*percent/100), done, total))
+		}
+	}
 }

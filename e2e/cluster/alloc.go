@@ -18,7 +18,8 @@ type Alloc struct {
 	Job            *Job
 }
 
-func (j *Job) alloc(stub *api.AllocationListStub) *Alloc {
+// Alloc returns one of the job's allocations.
+func (j *Job) Alloc(stub *api.AllocationListStub) *Alloc {
 	namespace := j.cluster.host.Existing(stub.ID)
 	// The client may have a /run of its own.
 	if client := j.cluster.clients[stub.NodeName]; len(client.Prefix) > 0 {
@@ -110,7 +111,7 @@ func (a *Alloc) Successor() *Alloc {
 		id := a.Info().NextAllocation
 		for _, stub := range a.Job.allocations() {
 			if stub.ID == id && stub.ClientStatus != api.AllocClientStatusPending {
-				next = a.Job.alloc(stub)
+				next = a.Job.Alloc(stub)
 				return nil
 			}
 		}

@@ -105,9 +105,9 @@ func (j *Job) await(count int, wanted, fatal string) []*Alloc {
 			case stub.CreateIndex < j.evaluation.CreateIndex && stub.DesiredStatus != api.AllocDesiredStatusRun:
 				// It belongs to an earlier job of this name.
 			case stub.ClientStatus == fatal:
-				h.Fatalf("%s is %s, want %s:\n%s", stub.Name, fatal, wanted, j.alloc(stub).Events())
+				h.Fatalf("%s is %s, want %s:\n%s", stub.Name, fatal, wanted, j.Alloc(stub).Events())
 			case stub.ClientStatus == wanted && (wanted != api.AllocClientStatusRunning || started(stub)):
-				found = append(found, j.alloc(stub))
+				found = append(found, j.Alloc(stub))
 			}
 		}
 		if len(found) < count {
@@ -162,7 +162,7 @@ func (j *Job) Stop() {
 			if stub.ClientStatus == api.AllocClientStatusPending || stub.ClientStatus == api.AllocClientStatusRunning {
 				return fmt.Errorf("%s is %s", stub.Name, stub.ClientStatus)
 			}
-			if !j.alloc(stub).released() {
+			if !j.Alloc(stub).released() {
 				return fmt.Errorf("%s still has its namespace", stub.Name)
 			}
 		}

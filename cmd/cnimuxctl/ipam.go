@@ -1,0 +1,229 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/cnimux/cnimux/internal/audit"
+	"github.com/cnimux/cnimux/internal/ipam"
+	"github.com/cnimux/cnimux/internal/text"
+)
+
+func ipamCommand() *cli.Command {
+	pool := func() cli.Flag { return &cli.StringFlag{Name: "pool", Usage: "look only at the pool `NAME`"} }
+	dryRun := func() cli.Flag { return switchFlag("dry-run", "change nothing") }
+	grace := &cli.DurationFlag{Name: "grace", Usage: "leave an allocation that finished less than `TIME` ago", Value: ipam.DefaultGrace}
+	return &cli.Command{
+		Name:        "ipam",
+		Usage:       "see and tidy the cluster's addresses",
+		Description: examples("cnimuxctl ipam list", "every address, with its job and node"),
+		Subcommands: []*cli.Command{{
+			Name:  "list",
+			Usage: "show every leased address, and how full each pool is",
+			Description: examples(
+				"cnimuxctl ipam list --pool storage", "one pool",
+				"cnimuxctl ipam list --usage", "only how full, which is quick"),
+			Flags:  clusterFlags(pool(), switchFlag("usage", "show only how full each pool is")),
+			Before: arguments(0),
+			Action: surveying(listLeases),
+		}, {
+			Name:      "release",
+			Usage:     "free an address, sticky or not",
+			ArgsUsage: "ADDRESS",
+			Description: examples(
+				"cnimuxctl ipam release 10.20.0.17", "refused if its holder may be running",
+				"cnimuxctl ipam release 10.20.0.17 --force", "when its node is gone for good"),
+			Flags:  clusterFlags(pool(), dryRun(), switchFlag("force", "even if its holder may be running")),
+			Before: arguments(1),
+			Action: surveying(releaseLease),
+		}, {
+			Name:  "gc",
+			Usage: "free the addresses of finished allocations, and sticky ones past keepFor",
+			Description: "It frees only on the leader's proof, so it is safe at any time.\n\n" + examples(
+				"cnimuxctl ipam gc --dry-run", "see what it would free"),
+			Flags:  clusterFlags(pool(), dryRun(), grace),
+			Before: arguments(0),
+			Action: surveying(collectLeases),
+		}, {
+			Name:      "import",
+			Usage:     "adopt this node's live host-local leases",
+			ArgsUsage: "[NETWORK...]",
+			Description: examples(
+				"sudo cnimuxctl ipam import storage", "before its file names cnimux-ipam",
+				"sudo cnimuxctl ipam import", "every network whose file does"),
+			Flags:  []cli.Flag{dryRun()},
+			Action: importLeases,
+		}},
+	}
+}
+
+func surveying(action func(*cli.Context, ipam.Survey) error) cli.ActionFunc {
+	return func(c *cli.Context) error {
+		client, err := connect(c)
+		if err != nil {
+			return err
+		}
+		defer client.Close()
+		return action(c, ipam.Survey{Client: client, Pool: c.String("pool"), DryRun: c.Bool("dry-run"), Progress: progressBar("leases")})
+	}
+}
+
+func listLeases(c *cli.Context, survey ipam.Survey) error {
+	uses, err := survey.Uses(c.Context)
+	if err != nil {
+		return err
+	}
+	if c.Bool("usage") {
+		return show(c, uses, func(p *page) { p.uses(uses) })
+	}
+	holdings, err := survey.List(c.Context)
+	if progress(""); err != nil {
+		return err
+	}
+	return show(c, holdings, func(p *page) {
+		rows := [][]string{{"POOL", "ADDRESS", "STATE", "ALLOCATION", "JOB", "NODE"}}
+		for _, h := range holdings {
+			rows = append(rows, holdingRow(h))
+		}
+		if len(holdings) > 0 {
+			p.table(rows, 2)
+			p.line("")
+		}
+		p.uses(uses)
+	})
+}
+
+func holdingRow(h ipam.Holding) []string {
+	job := "-"
+	if h.Job != "" {
+		job = h.Namespace + "/" + h.Job
+	}
+	return []string{h.Pool, h.Address.String(), h.State, orDash(shortID(h.Alloc)), job, orDash(h.Node)}
+}
+
+func (p *page) uses(uses []ipam.Use) {
+	if len(uses) == 0 {
+		p.line("no address is leased")
+		return
+	}
+	rows := [][]string{{"POOL", "RANGES", "LEASED", "OF", "FULL"}}
+	for _, u := range uses {
+		rows = append(rows, []string{u.Pool, text.Line(u.Ranges, 100), fmt.Sprint(u.Leased), u.Size.String(), fmt.Sprintf("%d%%", int(100*u.Share()))})
+	}
+	p.table(rows, noColumn)
+}
+
+func releaseLease(c *cli.Context, survey ipam.Survey) error {
+	address := text.Address(c.Args().First())
+	if !address.IsValid() {
+		return fmt.Errorf("%.60q is not an address; see cnimuxctl ipam list", c.Args().First())
+	}
+	holding, err := survey.Release(c.Context, address, c.Bool("force"))
+	if err != nil {
+		return err
+	}
+	return showActions(c, []ipam.Holding{holding})
+}
+
+func collectLeases(c *cli.Context, survey ipam.Survey) (undelivered error) {
+	if !survey.DryRun {
+		for _, store := range storesOf(c) {
+			_, err := ipam.Deliver(c.Context, string(store))
+			undelivered = cmp.Or(undelivered, err)
+		}
+	}
+	collected, err := survey.Collect(c.Context, c.Duration("grace"))
+	if progress(""); err != nil && len(collected) == 0 {
+		return err
+	}
+	return partly(showActions(c, collected), cmp.Or(err, undelivered))
+}
+
+func showActions(c *cli.Context, holdings []ipam.Holding) error {
+	return show(c, holdings, func(p *page) {
+		var rows [][]string
+		for _, h := range holdings {
+			rows = append(rows, append([]string{h.Action}, holdingRow(h)...))
+		}
+		if p.table(rows, noColumn); rows == nil {
+			p.line("nothing to free")
+		} else if c.Bool("dry-run") {
+			p.line("nothing was changed")
+		}
+	})
+}
+
+// partly ends a command that has printed what it did before it failed.
+func partly(printing, err error) error {
+	if printing == nil && err != nil {
+		complain(err)
+		return errReported
+	}
+	return printing
+}
+
+func importLeases(c *cli.Context) error {
+	networks, err := networksToImport(c)
+	if err != nil {
+		return err
+	}
+	report := []ipam.Adoption{}
+	for _, network := range networks {
+		var adopted []ipam.Adoption
+		adopted, err = importNetwork(c, network)
+		if report = append(report, adopted...); err != nil {
+			break
+		}
+	}
+	if progress(""); err != nil && len(report) == 0 {
+		return err
+	}
+	if n := len(slices.DeleteFunc(slices.Clone(report), func(a ipam.Adoption) bool { return a.Outcome != ipam.Failed })); n > 0 {
+		err = cmp.Or(err, fmt.Errorf("%s could not be imported; where two have one address, replace one with nomad alloc stop", count(n, "attachment")))
+	}
+	return partly(show(c, report, func(p *page) {
+		var rows [][]string
+		for _, one := range report {
+			addresses := strings.Trim(fmt.Sprint(one.Addresses), "[]")
+			rows = append(rows, []string{one.Outcome, one.Network, shortID(one.Container), addresses, one.Reason})
+		}
+		if p.table(rows, 0); rows == nil {
+			p.line("nothing to import")
+		}
+	}), err)
+}
+
+func networksToImport(c *cli.Context) ([]audit.LeasingNetwork, error) {
+	names := c.Args().Slice()
+	networks := slices.DeleteFunc(siteOf(c).LeasingNetworks(), func(n audit.LeasingNetwork) bool {
+		return !slices.Contains(names, n.Name) && (len(names) > 0 || !n.Clustered)
+	})
+	for _, name := range names {
+		if !slices.ContainsFunc(networks, func(n audit.LeasingNetwork) bool { return n.Name == name }) {
+			return nil, fmt.Errorf("this host has no network %q with host-local or cnimux-ipam; see --conf-dir", name)
+		}
+	}
+	if len(networks) == 0 {
+		return nil, fmt.Errorf("no network on this host uses cnimux-ipam yet; name one: %s NETWORK", c.Command.HelpName)
+	}
+	return networks, nil
+}
+
+func importNetwork(c *cli.Context, network audit.LeasingNetwork) ([]ipam.Adoption, error) {
+	if network.Invalid != nil {
+		return nil, fmt.Errorf("network %q: %w", network.Name, network.Invalid)
+	}
+	client, err := connectAs(c, network.Nomad)
+	if err != nil {
+		return nil, err
+	}
+	defer client.Close()
+	return ipam.Importer{
+		Config: network.Config, Nomad: network.Nomad, StateDir: cmp.Or(c.String("state-dir"), network.StateDir),
+		DryRun: c.Bool("dry-run"), Progress: progressBar(network.Name),
+	}.Run(c.Context, client)
+}
