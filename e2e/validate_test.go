@@ -198,8 +198,8 @@ func TestValidateWarnsOfWhatThenHappens(t *testing.T) {
 			succeeds("del", "multi")
 		})
 		h.Step("one subnet under two names gives an address twice", func() {
-			h.Network("first", macvlan("lan0", plain(3)))
-			h.Network("second", macvlan("lan0", plain(3)))
+			h.Network("first", macvlan("lan0", `"ipam": {"type": "host-local", "subnet": "10.3.0.0/24", "rangeEnd": "10.3.0.63"}`))
+			h.Network("second", macvlan("lan0", `"ipam": {"type": "host-local", "subnet": "10.3.0.0/24", "rangeEnd": "10.3.0.63"}`))
 			conflist(h, `{"type": "cnimux", "networks": ["first"]}`)
 			const other = `{"cniVersion": "1.0.0", "name": "other", "plugins": [{"type": "cnimux", "networks": [%q]}]}`
 			path := h.Write(rig.ConfDir+"/other.conflist", fmt.Sprintf(other, "first"))

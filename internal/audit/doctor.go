@@ -60,6 +60,7 @@ func (s Site) Doctor(ctx context.Context) []Check {
 	for _, u := range uses {
 		d.use(s, u)
 	}
+	d.pools(s)
 	d.docker()
 	return d.checks
 }

@@ -61,6 +61,7 @@ func judgeVersions(written versions, network config.Network) (remarks []remark) 
 func judgeChain(plugins []config.Plugin) (remarks []remark) {
 	for i, plugin := range plugins {
 		remarks = append(remarks, under(place("plugins", i), judgePlugin(plugin, i == 0))...)
+		remarks = append(remarks, under(place("plugins", i), judgeAddresses(plugin))...)
 	}
 	return remarks
 }
