@@ -106,6 +106,8 @@ type Block struct {
 type Attachment struct {
 	ID    int // stays the same while other attachments come and go
 	Table int // its routing table
+	// Alias is its name in the task's variables, once attachments have come or gone. See taskfiles.Name.
+	Alias string
 	plan.Attachment
 	Progress
 }
