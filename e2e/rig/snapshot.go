@@ -15,7 +15,7 @@ ip -o -d link | grep -v ' bridge forward_delay' | sed 's/^[0-9]*: /link /; s/[@:
 ip -4 rule; ip -6 rule
 { iptables-save; ip6tables-save; } 2>/dev/null | grep -E '^(-A|:CNI)' | sed 's/ \[[0-9:]*\]$//'
 nft list tables | grep cni | while read -r table; do nft list $table; done | grep -E '[0-9]\.[0-9]+\.[0-9]|[0-9a-f]:[0-9a-f:]*:' || true
-find /var/lib/cni /run/cni ` + tempDir + ` ! -type d ! -name lock ! -name 'last_reserved_ip.*' 2>/dev/null || true
+find /var/lib/cni /run/cni ` + tempDir + ` ! -type d ! -path '*/journal/*.jsonl' ! -name lock ! -name 'last_reserved_ip.*' 2>/dev/null || true
 `
 
 const processes = `grep -L '^State:.[ZX]' /proc/[0-9]*/status 2>/dev/null | xargs sed -n 's/^Name:./process /p' 2>/dev/null || true`
