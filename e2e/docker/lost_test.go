@@ -26,6 +26,10 @@ func TestWithoutLiveRestoreAStrandedTaskIsRescheduled(t *testing.T) {
 		alloc := s.listening(s.Run(rescheduled("web")))
 		lease := "/run/cni/nomad/" + alloc.Address()
 
+		s.client.Restart()
+		s.await("CHECK to pass", func() bool { return len(h.Seen("CHECK")) == 1 })
+		s.isAttached(alloc)
+
 		s.restartDocker()
 		s.restarted(alloc)
 		h.Equal("links in the new namespace", alloc.Links(), "[]")

@@ -65,9 +65,15 @@ func TestWithLiveRestoreNoRestartTakesANetwork(t *testing.T) {
 		s.await("CHECK to pass again", func() bool { return len(h.Seen("CHECK")) == 2 })
 		unharmed()
 
+		s.client.Stop()
+		s.docker.Restart()
+		s.client.Start()
+		s.await("CHECK to pass a third time", func() bool { return len(h.Seen("CHECK")) == 3 })
+		unharmed()
+
 		held.Stop(syscall.SIGKILL)
 		s.stop(alloc)
-		h.Equal("what Nomad sent", s.sent(), "[ADD CHECK CHECK DEL]")
+		h.Equal("what Nomad sent", s.sent(), "[ADD CHECK CHECK CHECK DEL]")
 		before.Restored()
 	})
 }

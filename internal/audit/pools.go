@@ -58,6 +58,12 @@ func poolsOf(conflist *catalog.File, at []string, name string, network config.Ne
 	return pools
 }
 
+// shareLeases reports whether two networks draw on one pool, as those of cnimux-ipam can.
+func shareLeases(a, b member) bool {
+	first, second := poolsOf(nil, nil, a.Name, a.network), poolsOf(nil, nil, b.Name, b.network)
+	return len(first) > 0 && len(second) > 0 && first[0].ledger.same(second[0].ledger)
+}
+
 func (p pool) holds(address netip.Addr) bool {
 	return p.subnet.Contains(address) && !address.Less(p.first) && (!p.last.IsValid() || !p.last.Less(address))
 }

@@ -83,7 +83,8 @@ func (c conflist) judgeOverlaps() (remarks []remark) {
 	for i, m := range c.members {
 		for _, earlier := range c.members[:i] {
 			for _, subnet := range m.subnets {
-				if k := slices.IndexFunc(earlier.subnets, subnet.Overlaps); k >= 0 && earlier.Name != m.Name {
+				k := slices.IndexFunc(earlier.subnets, subnet.Overlaps)
+				if k >= 0 && earlier.Name != m.Name && !shareLeases(earlier, m) {
 					remarks = append(remarks, remarkf(Warning, m.at,
 						"the subnet %s of %q overlaps %s of %q; give each network its own",
 						subnet, m.Name, earlier.subnets[k], earlier.Name))

@@ -23,6 +23,8 @@ func conflistOf(t *testing.T, keys string, before ...string) conflist {
 		"mapped":  {`"type": "bridge", "ipam": {"subnet": "10.1.0.0/24"}`, `"type": "portmap", "capabilities": {"portMappings": true}`},
 		"lan":     {`"type": "macvlan", "ipam": {"subnet": "10.2.0.0/24"}`},
 		"wide":    {`"type": "macvlan", "ipam": {"subnet": "10.0.0.0/8"}`},
+		"left":    {`"type": "macvlan", "ipam": {"type": "cnimux-ipam", "subnet": "10.3.0.0/24"}`},
+		"right":   {`"type": "macvlan", "ipam": {"type": "cnimux-ipam", "subnet": "10.3.0.0/24", "pool": "left"}`},
 		"chained": {`"type": "ptp"`, `"type": "cilium-cni", "chaining-mode": "generic-veth"`},
 	}
 	join := func(e config.Entry, at []string) {
@@ -50,13 +52,14 @@ func TestTrapsInTheKeys(t *testing.T) {
 	const chained = `: chained Cilium in "chained" takes the first veth`
 	const primary = `{"name": "chained", "primary": true}`
 	for keys, wanted := range map[string][]string{
-		sound:                              nil,
-		`"networks": ["mapped"]`:           {"warning plugins/0: portMappings is not declared, so"},
-		`"networks": ["lan"]`:              {"note plugins/0: portMappings is not declared, here or"},
-		declared + `"networks": ["lan"]`:   {"warning plugins/0/capabilities: no network declares"},
-		sound + `, "selectable": ["wide"]`: {`warning plugins/0/selectable: the subnet 10.0.0.0/8 of "wide" overlaps`},
-		sound + `, "selectable": ["x*"]`:   {`note plugins/0/selectable/0: no network matches "x*"`},
-		`"selectable": ["lan"]`:            {"note plugins/0/selectable: jobs can select only", "note plugins/0: portMappings"},
+		sound:                                       nil,
+		`"networks": ["mapped"]`:                    {"warning plugins/0: portMappings is not declared, so"},
+		`"networks": ["lan"]`:                       {"note plugins/0: portMappings is not declared, here or"},
+		declared + `"networks": ["lan"]`:            {"warning plugins/0/capabilities: no network declares"},
+		sound + `, "selectable": ["wide"]`:          {`warning plugins/0/selectable: the subnet 10.0.0.0/8 of "wide" overlaps`},
+		sound + `, "selectable": ["left", "right"]`: nil,
+		sound + `, "selectable": ["x*"]`:            {`note plugins/0/selectable/0: no network matches "x*"`},
+		`"selectable": ["lan"]`:                     {"note plugins/0/selectable: jobs can select only", "note plugins/0: portMappings"},
 
 		declared + `"networks": ["lan", "chained", "mapped"]`:                nil,
 		declared + `"networks": ["mapped", ` + primary + `]`:                 nil,
