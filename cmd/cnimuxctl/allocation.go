@@ -11,6 +11,7 @@ import (
 
 	"github.com/cnimux/cnimux/internal/engine"
 	"github.com/cnimux/cnimux/internal/record"
+	"github.com/cnimux/cnimux/internal/routing"
 )
 
 // The states of an allocation.
@@ -34,6 +35,11 @@ type allocation struct {
 	Created     time.Time    `json:"created,omitzero"`
 	Attachments []attachment `json:"attachments"`
 	Labels      []string     `json:"labels,omitempty"`
+	// These name interfaces. The default routes are those that the kernel uses now.
+	DefaultRoute     string   `json:"defaultRoute,omitempty"`
+	DefaultRouteIPv6 string   `json:"defaultRouteIPv6,omitempty"`
+	Ports            string   `json:"ports,omitempty"`
+	DNS              []string `json:"dns,omitempty"`
 }
 
 type job struct {
@@ -45,12 +51,14 @@ type job struct {
 }
 
 type attachment struct {
-	Network   string         `json:"network"`
-	Interface string         `json:"interface"`
-	Primary   bool           `json:"primary"`
-	MAC       string         `json:"mac,omitempty"`
-	Addresses []netip.Prefix `json:"addresses"`
-	Skipped   string         `json:"skipped,omitempty"`
+	Network    string         `json:"network"`
+	Interface  string         `json:"interface"`
+	Primary    bool           `json:"primary"`
+	MAC        string         `json:"mac,omitempty"`
+	Addresses  []netip.Prefix `json:"addresses"`
+	SLAAC      []netip.Prefix `json:"slaac,omitempty"` // further addresses, from routers' advertisements
+	HostAccess bool           `json:"hostAccess,omitempty"`
+	Skipped    string         `json:"skipped,omitempty"`
 }
 
 // stored is a key and the folder that has it.
@@ -109,10 +117,22 @@ func describe(ctx context.Context, e engine.Engine, rec *record.Record) allocati
 	if rec.Cilium != nil {
 		view.Labels = rec.Cilium.Labels
 	}
+	var routes routing.Status
+	if rec.State == record.Ready && view.State != stale && view.State != unknown {
+		routes, _ = e.Routing(rec) // the state has the reason if they cannot be read
+	}
+	view.DefaultRoute, view.DefaultRouteIPv6 = routes.DefaultRoute, routes.DefaultRoute6
 	for _, a := range rec.Attachments {
 		shown := attachment{Network: a.Name, Interface: a.Interface, Primary: a.Primary, Addresses: []netip.Prefix{}, Skipped: a.Skipped}
 		if a.Link != nil && a.AwaitsDel() {
 			shown.MAC, shown.Addresses = a.Link.MAC, append(shown.Addresses, a.Link.Addresses...)
+		}
+		shown.SLAAC, shown.HostAccess = routes.Advertised[a.Interface], a.HostAccess && a.Active()
+		if a.Active() && a.MapsPorts {
+			view.Ports = a.Interface
+		}
+		if a.Active() && !a.NoDNS && a.Result != nil && len(a.Result.DNS.Nameservers) > 0 {
+			view.DNS = append(view.DNS, a.Interface)
 		}
 		view.Attachments = append(view.Attachments, shown)
 	}
@@ -161,6 +181,9 @@ func (a attachment) addresses() string {
 	var addresses []string
 	for _, address := range a.Addresses {
 		addresses = append(addresses, address.String())
+	}
+	for _, address := range a.SLAAC {
+		addresses = append(addresses, address.String()+" (SLAAC)")
 	}
 	return orDash(addresses...)
 }

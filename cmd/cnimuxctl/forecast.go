@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/cnimux/cnimux/internal/audit"
@@ -18,30 +19,33 @@ type forecast struct {
 	Advertised   string    `json:"advertised"`   // these three are interfaces, or ""
 	DefaultRoute string    `json:"defaultRoute"` // as far as the files show
 	Ports        string    `json:"ports"`
+	DNS          []string  `json:"dns"` // the interfaces whose nameservers replace the node's
 	Labels       []string  `json:"labels,omitempty"`
 	Warnings     []string  `json:"warnings,omitempty"`
 }
 
 type planned struct {
-	Network   string         `json:"network"`
-	Interface string         `json:"interface"`
-	Plugins   []string       `json:"plugins"`
-	Optional  bool           `json:"optional,omitempty"`
-	IPs       []string       `json:"ips,omitempty"`
-	MAC       string         `json:"mac,omitempty"`
-	Routes    []netip.Prefix `json:"routes,omitempty"`
-	Args      []string       `json:"args"`
+	Network      string         `json:"network"`
+	Interface    string         `json:"interface"`
+	Plugins      []string       `json:"plugins"`
+	Optional     bool           `json:"optional,omitempty"`
+	IPs          []string       `json:"ips,omitempty"`
+	MAC          string         `json:"mac,omitempty"`
+	Routes       []netip.Prefix `json:"routes,omitempty"`
+	HostAccess   bool           `json:"hostAccess,omitempty"`
+	StrictRoutes bool           `json:"strictRoutes,omitempty"`
+	Args         []string       `json:"args"`
 }
 
 func forecastOf(use audit.Use, p *planner.Plan) forecast {
 	f := forecast{
 		Network: use.Outer.Name, Job: jobOf(p.Record(record.Key{})), Warnings: p.Warnings,
-		Advertised: p.Attachments[0].Interface, DefaultRoute: p.DefaultRoute(), Ports: p.Ports(),
+		Advertised: p.Attachments[0].Interface, DefaultRoute: p.DefaultRoute(), Ports: p.Ports(), DNS: p.DNS(),
 	}
 	for _, a := range p.Attachments {
 		shown := planned{
 			Network: a.Name, Interface: a.Interface, Optional: a.Optional, IPs: a.IPs, MAC: a.MAC, Routes: a.Routes,
-			Args: strings.Split(a.FullArgs(p.Workload), ";"),
+			HostAccess: a.HostAccess, StrictRoutes: a.StrictRoutes, Args: strings.Split(a.FullArgs(p.Workload), ";"),
 		}
 		for _, plugin := range a.Network.Plugins {
 			shown.Plugins = append(shown.Plugins, plugin.Type)
@@ -78,22 +82,31 @@ func (f forecast) write(p *page) {
 }
 
 func (f forecast) roles(a planned) []string {
-	var roles []string
-	for _, role := range []struct {
-		text string
-		has  bool
-	}{
+	return held([]role{
 		{"advertised", a.Interface == f.Advertised},
 		{"default route", a.Interface == f.DefaultRoute},
 		{"ports", a.Interface == f.Ports},
+		{"DNS", slices.Contains(f.DNS, a.Interface)},
 		{"optional", a.Optional},
+		{"host access", a.HostAccess},
+		{"strict routes", a.StrictRoutes},
 		{fmt.Sprint("ips ", a.IPs), len(a.IPs) > 0},
 		{"mac " + a.MAC, a.MAC != ""},
 		{fmt.Sprint("routes ", a.Routes), len(a.Routes) > 0},
-	} {
-		if role.has {
-			roles = append(roles, role.text)
+	})
+}
+
+// role is something that an attachment may do for its allocation.
+type role struct {
+	text string
+	has  bool
+}
+
+func held(roles []role) (texts []string) {
+	for _, r := range roles {
+		if r.has {
+			texts = append(texts, r.text)
 		}
 	}
-	return roles
+	return texts
 }

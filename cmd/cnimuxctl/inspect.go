@@ -60,7 +60,7 @@ func (alloc allocation) write(p *page) {
 		rows = append(rows, alloc.Job.row(), []string{"Netns", alloc.Netns}, []string{"Created", alloc.Created.Format(time.RFC3339)})
 	}
 	p.table(rows, 1)
-	rows = [][]string{{}, {"INTERFACE", "NETWORK", "MAC", "ADDRESSES"}}
+	rows = [][]string{{}, {"INTERFACE", "NETWORK", "MAC", "ADDRESSES", "ROLE"}}
 	var skipped []string
 	for _, a := range alloc.Attachments {
 		if a.Primary {
@@ -69,12 +69,22 @@ func (alloc allocation) write(p *page) {
 		if a.Skipped != "" {
 			skipped = append(skipped, a.Network+": "+a.Skipped)
 		}
-		rows = append(rows, []string{a.Interface, a.Network, orDash(a.MAC), a.addresses()})
+		rows = append(rows, []string{a.Interface, a.Network, orDash(a.MAC), a.addresses(), orDash(alloc.roles(a)...)})
 	}
 	p.table(rows, noColumn)
 	p.section("Skipped", skipped)
 	p.section("Meta", alloc.Job.meta())
 	p.section("Cilium labels", alloc.Labels)
+}
+
+func (alloc allocation) roles(a attachment) []string {
+	return held([]role{
+		{"default route", a.Interface == alloc.DefaultRoute},
+		{"IPv6 default route", a.Interface == alloc.DefaultRouteIPv6},
+		{"ports", a.Interface == alloc.Ports},
+		{"DNS", slices.Contains(alloc.DNS, a.Interface)},
+		{"host access", a.HostAccess},
+	})
 }
 
 func (j *job) row() []string {

@@ -3,6 +3,10 @@
 //	probe serve ADDRESS       greet each client with its own address, then echo
 //	probe dial ADDRESS        print the greeting: the address the server saw
 //	probe hold ADDRESS        keep one connection busy, printing a line per echo
+//	probe answer ADDRESS      answer each UDP datagram with its sender's address
+//	probe ask ADDRESS         print that answer, if it comes from ADDRESS
+//
+// A further argument, HOST:PORT, is the address that a client binds to.
 package main
 
 import (
@@ -11,6 +15,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"os"
 	"time"
 )
@@ -21,9 +26,9 @@ const (
 )
 
 func main() {
-	verbs := map[string]func(string) error{"serve": serve, "dial": dial, "hold": hold}
-	err := errors.New("usage: probe serve|dial|hold ADDRESS")
-	if len(os.Args) == 3 && verbs[os.Args[1]] != nil {
+	verbs := map[string]func(string) error{"serve": serve, "dial": dial, "hold": hold, "answer": answer, "ask": ask}
+	err := errors.New("usage: probe serve|dial|hold|answer|ask ADDRESS [SOURCE]")
+	if (len(os.Args) == 3 || len(os.Args) == 4) && verbs[os.Args[1]] != nil {
 		time.AfterFunc(lifetime, func() { os.Exit(0) })
 		err = verbs[os.Args[1]](os.Args[2])
 	}
@@ -70,11 +75,54 @@ func hold(address string) error {
 }
 
 func connect(address string) (net.Conn, error) {
-	conn, err := net.DialTimeout("tcp", address, patience)
+	dialer := net.Dialer{Timeout: patience}
+	if from := source(); from.IsValid() {
+		dialer.LocalAddr = net.TCPAddrFromAddrPort(from)
+	}
+	conn, err := dialer.Dial("tcp", address)
 	if err != nil {
 		return nil, err
 	}
 	return conn, printLine(conn, patience)
+}
+
+func source() (from netip.AddrPort) {
+	if len(os.Args) == 4 {
+		from = netip.MustParseAddrPort(os.Args[3])
+	}
+	return from
+}
+
+// answer is as naive as most UDP servers: it leaves the reply's source to the kernel.
+func answer(address string) error {
+	conn, err := net.ListenPacket("udp", address)
+	if err != nil {
+		return err
+	}
+	fmt.Println("listening")
+	for {
+		_, sender, err := conn.ReadFrom(make([]byte, 1))
+		if err != nil {
+			return err
+		}
+		peer, _, _ := net.SplitHostPort(sender.String())
+		_, _ = conn.WriteTo([]byte(peer+"\n"), sender)
+	}
+}
+
+func ask(address string) error {
+	var dialer net.Dialer
+	if from := source(); from.IsValid() {
+		dialer.LocalAddr = net.UDPAddrFromAddrPort(from)
+	}
+	conn, err := dialer.Dial("udp", address)
+	if err != nil {
+		return err
+	}
+	if _, err = conn.Write([]byte("?")); err != nil {
+		return err
+	}
+	return printLine(conn, patience)
 }
 
 func printLine(conn net.Conn, limit time.Duration) error {

@@ -2,108 +2,336 @@ package engine
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/containernetworking/cni/pkg/types"
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 
+	"github.com/cnimux/cnimux/internal/quirks"
+	"github.com/cnimux/cnimux/internal/record"
+	"github.com/cnimux/cnimux/internal/routing"
 	"github.com/cnimux/cnimux/internal/sandbox"
+	"github.com/cnimux/cnimux/pkg/config"
+	"github.com/cnimux/cnimux/pkg/plan"
 )
 
 // This file is all of the engine's use of routing.
 
-func (al *allocation) router() sandbox.Router {
-	return sandbox.Router{Sandbox: al.ns, Slot: al.rec.Slot}
+// spec describes the interfaces that are in use.
+func (al *allocation) spec() routing.Spec {
+	spec := al.emptySpec()
+	for _, a := range al.attachments {
+		if a.Active() && a.Routing.Known {
+			spec.Networks = append(spec.Networks, routedAs(a.Attachment, a.Routing))
+		}
+	}
+	for _, a := range al.rec.Inherited {
+		if made := al.attachments[0].Routing.Inherited[a.Interface]; made.Known {
+			spec.Networks = append(spec.Networks, routedAs(a, made))
+		}
+	}
+	return spec
 }
 
-func (a *attachment) routing() sandbox.Network {
-	n := sandbox.Network{Interface: a.Interface, Result: a.Result, Rank: a.Rank, DefaultRoute: a.DefaultRoute, Routes: a.Routes}
-	if a.Link != nil {
-		n.Addresses = a.Link.Addresses
+func (al *allocation) emptySpec() routing.Spec {
+	return routing.Spec{Owner: al.rec.Key.String(), Slot: al.rec.Slot, UDPReplies: al.rec.UDPReplies}
+}
+
+func (a *attachment) routed() routing.Network { return routedAs(a.Attachment, a.Routing) }
+
+func routedAs(a *record.Attachment, made record.Routing) routing.Network {
+	n := routing.Network{
+		Interface: a.Interface, Table: a.Table, Rank: a.Rank,
+		DefaultRoute: a.DefaultRoute, Routes: a.Routes, Strict: a.StrictRoutes, HostAccess: a.HostAccess,
+		Baseline: routing.Baseline{Sysctls: made.Sysctls},
+	}
+	for _, address := range made.Addresses {
+		n.Addresses = append(n.Addresses, routing.Address(address))
+	}
+	for _, r := range made.Routes {
+		n.Baseline.Routes = append(n.Baseline.Routes, routing.Route{
+			Link: a.Interface, To: r.To, Via: r.Via, Source: r.Source, Table: r.Table,
+			Metric: r.Metric, Scope: r.Scope, Protocol: r.Protocol, MTU: r.MTU, AdvMSS: r.AdvMSS,
+		})
 	}
 	return n
+}
+
+// baselineOf reads what an interface's plugins made, in the record's form.
+func (al *allocation) baselineOf(name string, report routing.Report) (record.Routing, error) {
+	baseline, err := routing.Adopt(al.ns, al.rec.Slot, name, report)
+	made := record.Routing{Known: err == nil, Sysctls: baseline.Sysctls}
+	for _, address := range baseline.Addresses {
+		made.Addresses = append(made.Addresses, record.RoutedAddress(address))
+	}
+	for _, r := range baseline.Routes {
+		made.Routes = append(made.Routes, record.Route{
+			To: r.To, Via: r.Via, Source: r.Source, Table: r.Table,
+			Metric: r.Metric, Scope: r.Scope, Protocol: r.Protocol, MTU: r.MTU, AdvMSS: r.AdvMSS,
+		})
+	}
+	return made, err
 }
 
 // reserveTables gives a new record its slot and tables, before it is saved.
 func (al *allocation) reserveTables() (err error) {
 	if al.rec.Routed {
-		al.rec.Slot, err = al.ns.FreeSlot()
+		al.rec.Slot, err = routing.FreeSlot(al.ns)
 	}
 	for _, a := range slices.Concat(al.rec.Attachments, al.rec.Inherited) {
-		a.Table = 1000 + 100*al.rec.Slot + a.Rank
+		a.Table = routing.Table(al.rec.Slot, a.Rank)
 	}
 	return err
+}
+
+// nextTable returns a table for a further attachment.
+func (al *allocation) nextTable() int {
+	all := slices.Concat(al.rec.Attachments, al.rec.Inherited)
+	for n := 0; ; n++ {
+		table := routing.Table(al.rec.Slot, n)
+		if !slices.ContainsFunc(all, func(a *record.Attachment) bool { return a.Table == table }) {
+			return table
+		}
+	}
 }
 
 // prepareRoutes ends an Attach, before its progress is noted. Others may be running.
 func (a *attachment) prepareRoutes() error {
-	_, err := a.routing().Intended()
-	return err
+	regained, err := routing.KeepGateways(a.Result, fixedAddresses(a.Network))
+	if err != nil && routing.Stranded(a.Result) {
+		return err
+	} else if err != nil {
+		a.al.Log.Warn("a network answers only on its own link", "network", a.Name, "error", err)
+	}
+	if a.Link == nil {
+		return nil
+	}
+	inherited := a.Routing.Inherited
+	report := routing.Report{Result: a.Result, Addresses: a.Link.Addresses, Routed: a.al.rec.Routed, Regained: regained}
+	if a.Routing, err = a.al.baselineOf(a.Interface, report); err != nil {
+		return err
+	}
+	a.Routing.Inherited = inherited
+	return a.routed().Validate()
+}
+
+func fixedAddresses(network config.Network) (addresses []routing.Address) {
+	for _, gateway := range quirks.FixedGateways(network) {
+		addresses = append(addresses, routing.Address{Prefix: gateway.Of, Gateway: gateway.Address})
+	}
+	return addresses
 }
 
 // keptRoutes are the chain's own routes that its CHECK may expect.
-func (a *attachment) keptRoutes() []*types.Route { return a.routing().Kept() }
+func (a *attachment) keptRoutes() []*types.Route { return a.routed().Kept(a.Result) }
 
 // reportedRoutes are the attachment's routes in the merged result.
-func (a *attachment) reportedRoutes() []*types.Route {
-	routes, _ := a.routing().Intended() // prepareRoutes has seen it succeed
-	return routes
-}
+func (a *attachment) reportedRoutes() []*types.Route { return a.routed().Reported(a.Result) }
 
 // demote takes an attachment's default routes out of the next child's way.
 func (a *attachment) demote() error {
-	isDefault := func(r *types.Route) bool { return sandbox.Prefix(r.Dst).Bits() == 0 }
-	if !a.al.rec.Routed || !slices.ContainsFunc(a.Result.Routes, isDefault) {
+	rec := a.al.rec
+	if !rec.Routed {
 		return nil
 	}
-	return a.al.router().Demote(a.Interface, a.Rank)
+	if err := routing.Demote(a.al.ns, rec.Slot, a.routed()); err != nil {
+		return err
+	}
+	if !a.Optional || !a.MapsPorts || !a.Routing.Known || rec.State != record.Adding || !plan.HasPortMappings(rec.RuntimeConfig) {
+		return nil
+	}
+	// The ports can pass to another network only until that has run, so this one's routing is tried now.
+	trial := a.al.spec()
+	trial.Joining = &routing.Joining{}
+	return routing.Apply(a.al.ns, trial)
 }
 
 func (al *allocation) demoteInherited() error {
 	for _, a := range al.rec.Inherited {
-		if err := al.router().Demote(a.Interface, a.Rank); err != nil {
+		if !al.ns.Has(a.Interface) {
+			continue
+		}
+		made, err := al.baselineOf(a.Interface, routing.Report{Result: &types100.Result{}})
+		if err == nil {
+			err = routing.Demote(al.ns, al.rec.Slot, routedAs(a, made))
+		}
+		if err != nil {
 			return fmt.Errorf("moving the default route of %s: %w", a.Interface, err)
 		}
 	}
 	return nil
 }
 
-// route arranges the routes of every interface that was made.
-func (al *allocation) route(_ context.Context, prev *types100.Result) error {
-	if !al.rec.Routed {
-		return nil
-	}
-	var networks []sandbox.Network
-	for _, a := range al.attachments {
-		if a.Link != nil && a.Active() {
-			networks = append(networks, a.routing())
-		}
-	}
+// adoptInherited finds the baselines that the record lacks of earlier plugins'
+// interfaces. Prev is those plugins' result, or nil once ADD is over.
+func (al *allocation) adoptInherited(prev *types100.Result) error {
 	for _, a := range al.rec.Inherited {
+		primary := &al.attachments[0].Routing
 		link, err := al.ns.Link(a.Interface)
 		if err != nil {
 			return err
-		} else if link == nil {
+		} else if link == nil || primary.Inherited[a.Interface].Known {
 			continue
 		}
-		elsewhere := func(ip *types100.IPConfig) bool { return !link.Holds(sandbox.Prefix(ip.Address).Addr()) }
-		own := &types100.Result{IPs: slices.DeleteFunc(slices.Clone(prev.IPs), elsewhere)}
-		networks = append(networks, sandbox.Network{Interface: a.Interface, Rank: a.Rank, Addresses: addressesIn(own), Result: own})
+		report := routing.Report{Result: &types100.Result{}, Addresses: link.Addresses, Demoted: true}
+		if prev != nil {
+			report.Result.IPs = prev.IPs
+		} else {
+			report.Running = true
+			for _, address := range link.Addresses {
+				report.Result.IPs = append(report.Result.IPs, &types100.IPConfig{Address: *sandbox.IPNet(address)})
+			}
+		}
+		if primary.Inherited == nil {
+			primary.Inherited = map[string]record.Routing{}
+		}
+		if primary.Inherited[a.Interface], err = al.baselineOf(a.Interface, report); err != nil {
+			return err
+		}
 	}
-	return al.router().Arrange(networks)
+	return nil
+}
+
+// route arranges the routes of every interface that was made. An optional
+// network that stands in the way of that is skipped.
+func (al *allocation) route(ctx context.Context, prev *types100.Result) error {
+	if !al.rec.Routed && !al.rec.UDPReplies {
+		return nil
+	}
+	if len(al.rec.Inherited) > 0 {
+		if err := errors.Join(al.adoptInherited(prev), al.attachments[0].note()); err != nil {
+			return err
+		}
+	}
+	for {
+		err := routing.Apply(al.ns, al.spec())
+		if err == nil {
+			return nil
+		}
+		culprit, why := al.blame(err)
+		if culprit == nil {
+			return err
+		}
+		if err = al.fail(ctx, failure{culprit, why}); err != nil {
+			return err
+		}
+	}
+}
+
+// blame returns the attachment that a failure of routing belongs to, or nil. One
+// that is nobody's goes to the last optional network, without which there may be none.
+func (al *allocation) blame(err error) (*attachment, error) {
+	owned, isOwned := errors.AsType[*routing.Error](err)
+	for _, a := range slices.Backward(al.attachments) {
+		if isOwned && a.Interface == owned.Interface && a.Active() {
+			return a, owned.Err
+		} else if !isOwned && a.Optional && a.Active() {
+			return a, err
+		}
+	}
+	return nil, err
+}
+
+// named words a failure of routing as the engine's others are.
+func (al *allocation) named(err error) error {
+	if _, isOwned := errors.AsType[*routing.Error](err); isOwned {
+		if a, why := al.blame(err); a != nil {
+			return fmt.Errorf("%s: %w", a, why)
+		}
+	}
+	return err
+}
+
+// adoptRunning finds, in memory, the baselines that a record of format 1 lacks.
+func (al *allocation) adoptRunning() (err error) {
+	for _, a := range al.attachments {
+		if a.Active() && a.Link != nil && a.Result != nil && !a.Routing.Known && al.ns.Has(a.Interface) {
+			report := routing.Report{Result: a.Result, Addresses: a.Link.Addresses, Running: true}
+			if a.Routing, err = al.baselineOf(a.Interface, report); err != nil {
+				return fmt.Errorf("%s: %w", a, err)
+			}
+		}
+	}
+	return al.adoptInherited(nil)
+}
+
+// reroute brings a running allocation's routing in line with its active
+// attachments, and drops what belongs to any other. It may save the record.
+func (al *allocation) reroute(context.Context) error { return al.converge(nil) }
+
+// makeRoom comes before a further network's plugins run in a running allocation,
+// so that what they make captures no connection. Reroute follows, however they fare.
+func (al *allocation) makeRoom(network config.Network) error {
+	return al.converge(&routing.Joining{Subnets: network.Subnets()})
+}
+
+func (al *allocation) converge(joining *routing.Joining) error {
+	if err := al.adoptRunning(); err != nil {
+		return err
+	}
+	rec, spec := al.rec, al.spec()
+	spec.Joining = joining
+	var err error
+	if spec.Slot, err = routing.SlotFor(al.ns, spec); err != nil {
+		return err
+	}
+	// DEL must know of the rules before there are any.
+	if rec.ReleaseRouting || spec.Slot != rec.Slot || spec.Routed() && !rec.Routed {
+		for _, a := range slices.Concat(rec.Attachments, rec.Inherited) {
+			a.Table = routing.Table(spec.Slot, a.Table)
+		}
+		rec.Slot, rec.Routed, rec.ReleaseRouting = spec.Slot, rec.Routed || spec.Routed(), false
+		if err = al.Store.Save(rec); err != nil {
+			return err
+		}
+	}
+	return al.named(routing.Apply(al.ns, spec))
+}
+
+// routingStatus compares the namespace with the record, and changes neither.
+func (al *allocation) routingStatus() (routing.Status, error) {
+	if err := al.adoptRunning(); err != nil {
+		return routing.Status{}, err
+	}
+	return routing.Inspect(al.ns, al.spec())
 }
 
 // routingFault returns the first thing that the routes lack.
-func (al *allocation) routingFault() error { return nil }
+func (al *allocation) routingFault() error {
+	status, err := al.routingStatus()
+	if err == nil {
+		err = status.Fault()
+	}
+	return al.named(err)
+}
 
-// releaseRoutes ends a Detach, before that is noted. The namespace may be gone.
-func (a *attachment) releaseRoutes() error { return nil }
+// Routing returns what the kernel shows of a finished record's routing. It takes
+// no lock, and the status is empty if the namespace is out of reach.
+func (e Engine) Routing(rec *record.Record) (routing.Status, error) {
+	ns := locate(rec, "")
+	if ns == nil {
+		return routing.Status{}, nil
+	}
+	defer ns.Close()
+	return (&Operation{Engine: e}).open(rec, ns).routingStatus()
+}
 
-// clearRoutes follows the last Detach. The namespace may be gone.
-func (al *allocation) clearRoutes() error {
-	if al.ns == nil || !al.rec.Routed {
+// releaseRoutes ends a Detach, before that is noted. The node must stop sending
+// an address here once another allocation may have it. The namespace may be gone.
+func (a *attachment) releaseRoutes() error {
+	if !a.HostAccess {
 		return nil
 	}
-	return al.router().Clear(len(al.rec.Inherited) > 0)
+	return routing.EndHostAccess(a.al.emptySpec(), a.routed())
+}
+
+// clearRoutes follows the last Detach. The namespace may be gone, and a record
+// that was never saved is a guess, which may have missed hostAccess.
+func (al *allocation) clearRoutes() error {
+	if rec := al.rec; !rec.Routed && !rec.UDPReplies && rec.Saved() {
+		return nil
+	}
+	return routing.Clear(al.ns, al.emptySpec(), al.rec.Routed)
 }

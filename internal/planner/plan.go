@@ -67,6 +67,17 @@ func (p *Plan) DefaultRoute() string {
 	return owner.Interface
 }
 
+// DNS returns the interfaces whose nameservers the task will get, as far as the networks' files show.
+func (p *Plan) DNS() []string {
+	interfaces := []string{}
+	for _, a := range p.Attachments {
+		if !a.NoDNS && quirks.BringsDNS(a.Network) {
+			interfaces = append(interfaces, a.Interface)
+		}
+	}
+	return interfaces
+}
+
 // Ports returns the interface that will get the port mappings, or "".
 func (p *Plan) Ports() string {
 	i := slices.IndexFunc(p.Attachments, func(a plan.Attachment) bool { return a.Ports })

@@ -14,6 +14,7 @@ import (
 
 	"github.com/cnimux/cnimux/internal/planner"
 	"github.com/cnimux/cnimux/internal/record"
+	"github.com/cnimux/cnimux/internal/routing"
 	"github.com/cnimux/cnimux/internal/sandbox"
 	"github.com/cnimux/cnimux/pkg/config"
 	"github.com/cnimux/cnimux/pkg/plan"
@@ -49,7 +50,7 @@ func (r Request) Rebuild(loadErr error) *record.Record {
 		}
 	}
 	if ns != nil {
-		rec.Slot, _ = ns.SlotWithout(r.othersAddresses(seen, rec)) // clearing the rules fails too if they cannot be listed
+		rec.Slot, _ = routing.SlotWithout(ns, r.othersAddresses(seen, rec)) // clearing the rules fails too if they cannot be listed
 	}
 	return rec
 }

@@ -29,7 +29,7 @@ func (s *Sandbox) whileDown(link netlink.Link, work func() error) error {
 	}
 	index := link.Attrs().Index
 	addresses, addressErr := addressesOf(s.netlink, link)
-	routes, routeErr := s.routes()
+	routes, routeErr := s.unicastRoutes(index)
 	neighbours, neighbourErr := dump(func() ([]netlink.Neigh, error) { return s.netlink.NeighList(index, netlink.FAMILY_ALL) })
 	if err := errors.Join(addressErr, routeErr, neighbourErr); err != nil {
 		return err
@@ -48,21 +48,26 @@ func (s *Sandbox) whileDown(link netlink.Link, work func() error) error {
 			errs = append(errs, s.netlink.NeighSet(&neighbour))
 		}
 	}
-	return errors.Join(append(errs, s.restoreRoutes(index, routes[index]))...)
+	return errors.Join(append(errs, s.restoreRoutes(index, routes))...)
 }
 
 // restoreRoutes also removes the routes that the kernel made afresh, if the
 // plugin had removed them, as ptp does.
 func (s *Sandbox) restoreRoutes(index int, routes []netlink.Route) error {
-	now, err := s.routes()
+	now, err := s.unicastRoutes(index)
 	errs := []error{err}
-	for _, route := range now[index] {
+	for _, route := range now {
 		if !slices.ContainsFunc(routes, route.Equal) {
 			errs = append(errs, s.netlink.RouteDel(&route))
 		}
 	}
 	for _, route := range routes {
-		errs = append(errs, s.addRoute(route))
+		errs = append(errs, AddRoute(s.netlink, route))
 	}
 	return errors.Join(errs...)
+}
+
+func (s *Sandbox) unicastRoutes(index int) ([]netlink.Route, error) {
+	routes, err := ListRoutes(s.netlink, index)
+	return slices.DeleteFunc(routes, func(route netlink.Route) bool { return route.Type != unix.RTN_UNICAST }), err
 }
