@@ -111,7 +111,7 @@ func staticGateway(s *site) {
 		a.OK("CHECK")
 	}
 	a := s.allocation(`"networks": ["nomad-bridge"], %s`, selectable)
-	a.Args = `CNIMUX_NETWORKS=[{"name": "lan", "ips": ["192.168.70.24/24", "fd50::24/64"]}]`
+	a.Args = `CNIMUX_NETWORKS=[{"name": "lan", "ips": ["192.168.70.24/24", "fd50::98/64"]}]`
 	a.Fails("ADD", `network "lan" on eth1`, "loses the network's gateway 192.168.50.1")
 }
 

@@ -335,3 +335,7 @@ func (al *allocation) clearRoutes() error {
 	}
 	return routing.Clear(al.ns, al.emptySpec(), al.rec.Routed)
 }
+
+// needsQuiet reports whether the chain must not run beside another. IPv6 joins two
+// new default routes into one, in which sbr does not find its own to move it.
+func (a *attachment) needsQuiet() bool { return a.Network.Has(quirks.SBR) }
