@@ -14,7 +14,7 @@ func schedule(all []*attachment, parallel, hasPorts bool) (alone, together []*at
 		case a.Skipped != "":
 		case hasPorts && mayPassPortsOn(a, all):
 			contenders = append(contenders, a)
-		case parallel && !a.driver.Traits().Alone:
+		case parallel && !a.driver.Traits().Alone && !a.needsQuiet():
 			together = append(together, a)
 		default:
 			alone = append(alone, a)
