@@ -163,3 +163,36 @@ func sameLines(h *rig.Host, after string, got, want []string) {
 		h.Errorf("%s gained %q and lost %q", after, without(got, want), without(want, got))
 	}
 }
+
+func TestApplyTakesOverFromTheLayoutOfFormat1(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		bridges(h, 2)
+		a := h.Allocation("alloc", rig.Config(`"networks": ["n1", "n2"]`))
+		result := a.Add()
+		a.Sh("ip route add 10.200.0.0/24 via 10.2.0.7") // the task's, which must not become the network's
+		want := kernelState(h, a.Namespace)
+		a.Sh(`ip rule flush; ip rule add pref 32766 lookup main; ip rule add pref 32767 lookup default
+			ip rule add pref 1000 from 10.1.0.2 lookup 1000; ip rule add pref 1001 from 10.2.0.2 lookup 1001`)
+
+		box, err := sandbox.Open(a.Path)
+		h.Must(err)
+		defer box.Close()
+		var spec routes.Spec
+		for i, ip := range result.IPs {
+			n := routes.Network{Interface: fmt.Sprint("eth", i), Table: i, Rank: i}
+			report := routes.Report{Result: result, Addresses: []netip.Prefix{sandbox.Prefix(ip.Address)}, Running: true}
+			n.Baseline, err = routes.Adopt(box, 0, n.Interface, report)
+			h.Must(err)
+			spec.Networks = append(spec.Networks, n)
+		}
+		status, err := routes.Inspect(box, spec)
+		h.Must(err)
+		h.Must(status.Fault())
+		h.Must(routes.Apply(box, spec))
+		sameLines(h, "taking over", kernelState(h, a.Namespace), want)
+
+		a.Sh("ip rule add pref 1001 from 10.2.0.2 lookup 1001")
+		a.OK("DEL")
+		empty(h, a.Namespace)
+	})
+}

@@ -328,6 +328,29 @@ func TestAnOptionalNetworkThatCannotBeRoutedIsSkipped(t *testing.T) {
 	})
 }
 
+func TestPortsPassOnFromAnOptionalNetworkThatCannotBeRouted(t *testing.T) {
+	inBothModes(t, func(h *rig.Host, config configure) {
+		h.Peer("lan", "lan0")
+		h.Network("six", macvlan("lan0", `"ipam": {"type": "host-local", "subnet": "fd00:2::/64"}`), portmap)
+		a := h.Allocation("alloc", config(`%s,
+			"networks": ["nomad-bridge", {"name": "six", "hostAccess": true, "ports": true, "optional": true}]`, ports))
+		quickIPv6(h, a.Namespace)
+		h.Contains(a.OK("ADD").Log, "the node to have one of that family", "another network maps the ports")
+		h.Contains(h.Sh("iptables-save -t nat"), "--to-destination 172.26.64.2:80")
+		h.Lacks(h.Sh("ip6tables-save -t nat"), "fd00:2:")
+	})
+}
+
+func TestPlanAndValidateSpeakOfRouting(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		h.Network("lan", macvlan("lan0", pool(1)))
+		h.Network("side", bridge(2, strings.Replace(pool(2), "0.0.0.0/0", "198.51.100.0/24", 1), `"dns": {"nameservers": ["10.2.0.53"]}`))
+		conflist(h, `{"type": "cnimux", "capabilities": {"portMappings": true}, "networks": ["lan", "nomad-bridge", "side"]}`)
+		h.Contains(h.Sh("cnimuxctl validate"), `add "hostAccess": true`, `add "strictRoutes": true`, `add "dns": false`)
+		h.Contains(h.Sh("cnimuxctl plan multi | tr -s ' '"), "macvlan advertised, default route\n", "portmap ports\n", "bridge DNS\n")
+	})
+}
+
 func TestHostAccessLeavesNothingOnTheNode(t *testing.T) {
 	rig.Run(t, func(h *rig.Host) {
 		h.Peer("lan", "lan0")

@@ -2,7 +2,6 @@ package audit
 
 import (
 	"encoding/json"
-	"fmt"
 	"regexp"
 	"strings"
 	"testing"
@@ -42,13 +41,11 @@ func TestRoutingAdvice(t *testing.T) {
 			if err := json.Unmarshal([]byte("{"+entry+"}"), &members[i].Entry); err != nil {
 				t.Fatal(err)
 			}
-			members[i].at, members[i].network = []string{"networks"}, config.Network{Plugins: members[i].Plugins}
+			members[i].at, members[i].network = place("networks", i), config.Network{Plugins: members[i].Plugins}
 		}
 		var got []string
-		for i := range members {
-			for _, advice := range routingAdvice(members, i) {
-				got = append(got, fmt.Sprint(i), key.FindStringSubmatch(advice.Error())[1])
-			}
+		for _, r := range (conflist{members: members}).judgeRouting() {
+			got = append(got, r.at[1], key.FindStringSubmatch(r.message)[1])
 		}
 		if strings.Join(got, " ") != test.want {
 			t.Errorf("%s: got %q, want %q", name, got, test.want)

@@ -25,7 +25,7 @@ type conflist struct {
 }
 
 func (c conflist) traps() []remark {
-	own := slices.Concat(c.judgeSelection(), c.judgePorts(), c.judgeOverlaps(), c.judgeVethOrder())
+	own := slices.Concat(c.judgeSelection(), c.judgePorts(), c.judgeOverlaps(), c.judgeVethOrder(), c.judgeRouting())
 	return slices.Concat(c.judgeVersion(), c.judgeEarlierPlugins(), under(place("plugins", c.index), own))
 }
 

@@ -21,7 +21,7 @@ func conflistOf(t *testing.T, keys string, before ...string) conflist {
 	c.outer.CNIVersion = "1.0.0"
 	definitions := map[string][]string{
 		"mapped":  {`"type": "bridge", "ipam": {"subnet": "10.1.0.0/24"}`, `"type": "portmap", "capabilities": {"portMappings": true}`},
-		"lan":     {`"type": "macvlan", "ipam": {"subnet": "10.2.0.0/24"}`},
+		"lan":     {`"type": "vlan", "ipam": {"subnet": "10.2.0.0/24"}`},
 		"wide":    {`"type": "macvlan", "ipam": {"subnet": "10.0.0.0/8"}`},
 		"left":    {`"type": "macvlan", "ipam": {"type": "cnimux-ipam", "subnet": "10.3.0.0/24"}`},
 		"right":   {`"type": "macvlan", "ipam": {"type": "cnimux-ipam", "subnet": "10.3.0.0/24", "pool": "left"}`},
