@@ -1,0 +1,297 @@
+package policy
+
+import (
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/cnimux/cnimux/internal/text"
+)
+
+// reading is what the check of one document gathers.
+type reading struct {
+	file      string
+	size      int // a lower bound of the canonical size so far, with aliases followed
+	selectors []value
+}
+
+// value is a node, and where it stands. Its Node is nil for a key that was not given.
+type value struct {
+	*yaml.Node
+	path     string
+	document *reading
+}
+
+// A shape checks a value, and returns a canonical copy.
+type shape func(value) (value, error)
+
+func (v value) given() bool { return v.Node != nil }
+
+func (v value) faultf(format string, args ...any) error {
+	message := fmt.Sprintf(format, args...)
+	if v.path != "" {
+		message = v.path + ": " + message
+	}
+	return fmt.Errorf("%s:%d:%d: %s", v.document.file, v.Line, v.Column, text.Line(message, 500))
+}
+
+func (v value) tooLarge() error {
+	v.path = ""
+	return v.faultf("written out, the policy is over %d KiB, which a Nomad variable cannot hold; split it", maxCanonical>>10)
+}
+
+func (v value) child(key string, node *yaml.Node) value {
+	return value{node, strings.TrimPrefix(v.path+"."+key, "."), v.document}
+}
+
+// entries yields the keys and values of a mapping.
+func (v value) entries(yield func(key, member value) bool) {
+	if !v.given() {
+		return
+	}
+	for pair := range slices.Chunk(v.Content, 2) {
+		if !yield(value{pair[0], v.path, v.document}, v.child(pair[0].Value, pair[1])) {
+			return
+		}
+	}
+}
+
+func (v value) member(name string) value {
+	for key, member := range v.entries {
+		if key.Value == name {
+			return member
+		}
+	}
+	return v.child(name, nil)
+}
+
+func (v value) items() (items []value) {
+	if v.given() {
+		for i, node := range v.Content {
+			items = append(items, value{node, fmt.Sprintf("%s[%d]", v.path, i), v.document})
+		}
+	}
+	return items
+}
+
+// bare returns a node in v's place that has none of its comments, anchors or style.
+func (v value) bare(kind yaml.Kind, tag, content string) value {
+	v.Node = &yaml.Node{Kind: kind, Tag: tag, Value: content, Line: v.Line, Column: v.Column}
+	return v
+}
+
+func (v value) quoted(content string) value {
+	v = v.bare(yaml.ScalarNode, "!!str", content)
+	v.Style = yaml.DoubleQuotedStyle
+	return v
+}
+
+// check is the one way to apply a shape. Shapes are not recursive, so an alias
+// that holds itself ends in a fault, and the size limit ends one that multiplies.
+func (v value) check(s shape) (value, error) {
+	if v.Kind == yaml.AliasNode {
+		v.Node = v.Alias
+	}
+	v.document.size += len(v.Value) + 1
+	switch {
+	case v.document.size > maxCanonical:
+		return v, v.tooLarge()
+	case v.Style&yaml.TaggedStyle != 0 && v.ShortTag() != "!!str":
+		return v, v.faultf("the tag %s is not accepted; remove it", v.Tag)
+	case v.ShortTag() == "!!merge":
+		return v, v.faultf("the merge key << is not accepted; write the keys out, or use an alias for the whole value")
+	case v.ShortTag() == "!!null":
+		// To Cilium that is a key left out, and a rule without its peers is for everyone.
+		return v, v.faultf(`it has no value; give one, check the indentation below it, or write "" for empty text`)
+	}
+	return s(v)
+}
+
+// where adds conditions on the canonical copy.
+func (s shape) where(conditions ...func(value) error) shape {
+	return func(v value) (value, error) {
+		v, err := s(v)
+		for _, condition := range conditions {
+			if err == nil {
+				err = condition(v)
+			}
+		}
+		return v, err
+	}
+}
+
+// anyText takes a scalar as it is written: 1.10, no and 0x1F stay those words.
+var anyText shape = func(v value) (value, error) {
+	if v.Kind != yaml.ScalarNode {
+		return v, v.faultf("want one value, not a list or a mapping")
+	}
+	return v.quoted(v.Value), nil
+}
+
+func matching(pattern, want string) shape {
+	whole := regexp.MustCompile("^(?:" + pattern + ")$")
+	return anyText.where(func(v value) error {
+		if !whole.MatchString(v.Value) {
+			return v.faultf("%q is not %s", v.Value, want)
+		}
+		return nil
+	})
+}
+
+func oneOf(words ...string) shape {
+	return anyText.where(func(v value) error {
+		if !slices.Contains(words, v.Value) {
+			return v.faultf("%q is not accepted; %s", v.Value, advise(v.Value, words))
+		}
+		return nil
+	})
+}
+
+func advise(word string, known []string) string {
+	if nearest, near := text.Nearest(word, known); near {
+		return fmt.Sprintf("did you mean %q?", nearest)
+	}
+	return "choose from " + strings.Join(known, ", ")
+}
+
+// unquoted writes as the given type what another shape has checked as text.
+func unquoted(tag string, s shape) shape {
+	return func(v value) (value, error) {
+		v, err := s(v)
+		return v.bare(yaml.ScalarNode, tag, v.Value), err
+	}
+}
+
+// decimal refuses a leading zero, with which Cilium would read the number as octal.
+func decimal(most int, want string) shape {
+	return anyText.where(func(v value) error {
+		if n, err := strconv.Atoi(v.Value); err != nil || n < 0 || n > most || strconv.Itoa(n) != v.Value {
+			return v.faultf("%q is not %s: write a decimal number up to %d, with no leading zero", v.Value, want, most)
+		}
+		return nil
+	})
+}
+
+// refused is the shape of a key that Cilium has and that is not distributed.
+func refused(why string) shape {
+	return func(v value) (value, error) { return v, v.faultf("cnimux does not distribute this: %s", why) }
+}
+
+func listOrNone(item shape) shape {
+	return func(v value) (value, error) {
+		if v.Kind != yaml.SequenceNode {
+			return v, v.faultf(`want a list; begin each item with "- "`)
+		}
+		out := v.bare(yaml.SequenceNode, "!!seq", "")
+		for _, each := range v.items() {
+			checked, err := each.check(item)
+			if err != nil {
+				return v, err
+			}
+			out.Content = append(out.Content, checked.Node)
+		}
+		return out, nil
+	}
+}
+
+func list(item shape) shape {
+	return listOrNone(item).where(func(v value) error {
+		if len(v.Content) == 0 {
+			return v.faultf("an empty list means all to Cilium in some places, and none in others; " +
+				"fill it, or write the rule {} to allow nothing")
+		}
+		return nil
+	})
+}
+
+func atMost(most int) func(value) error {
+	return func(v value) error {
+		if len(v.Content) > most {
+			return v.faultf("it has %d items, and Cilium takes %d; split it", len(v.Content), most)
+		}
+		return nil
+	}
+}
+
+// mapping sorts the keys, so that their order in the file makes no difference.
+func mapping(keys shape, members func(key string) shape, order func(a, b string) int) shape {
+	return func(v value) (value, error) {
+		if v.Kind != yaml.MappingNode {
+			return v, v.faultf(`want a mapping of "key: value"`)
+		}
+		pairs := map[string][]*yaml.Node{}
+		for key, member := range v.entries {
+			key, err := key.check(keys)
+			if err != nil {
+				return v, err
+			}
+			if first, repeated := pairs[key.Value]; repeated {
+				return v, key.faultf("%q is given at line %d too; keep one", key.Value, first[0].Line)
+			}
+			member, err = v.child(key.Value, member.Node).check(members(key.Value))
+			if err != nil {
+				return v, err
+			}
+			pairs[key.Value] = []*yaml.Node{key.Node, member.Node}
+		}
+		out := v.bare(yaml.MappingNode, "!!map", "")
+		for _, key := range slices.SortedFunc(maps.Keys(pairs), order) {
+			out.Content = append(out.Content, pairs[key]...)
+		}
+		return out, nil
+	}
+}
+
+func dictionary(keys, members shape) shape {
+	return mapping(keys, func(string) shape { return members }, strings.Compare)
+}
+
+// field is a key that an object may have.
+type field struct {
+	name  string
+	shape shape
+}
+
+func object(fields ...field) shape {
+	var names []string
+	for _, f := range fields {
+		names = append(names, f.name)
+	}
+	known := anyText.where(func(key value) error {
+		if !slices.Contains(names, key.Value) {
+			return key.faultf("unknown key %q; %s", key.Value, advise(key.Value, names))
+		}
+		return nil
+	})
+	return mapping(unquoted("!!str", known),
+		func(key string) shape { return fields[slices.Index(names, key)].shape },
+		func(a, b string) int { return slices.Index(names, a) - slices.Index(names, b) })
+}
+
+// present returns those of the keys that a mapping has.
+func (v value) present(keys ...string) []string {
+	return slices.DeleteFunc(slices.Clone(keys), func(key string) bool { return !v.member(key).given() })
+}
+
+func needs(keys ...string) func(value) error {
+	return func(v value) error {
+		if len(v.present(keys...)) == 0 {
+			return v.faultf("add %s", strings.Join(keys, " or "))
+		}
+		return nil
+	}
+}
+
+func apart(keys ...string) func(value) error {
+	return func(v value) error {
+		if both := v.present(keys...); len(both) > 1 {
+			return v.faultf("Cilium does not take %s and %s in one rule; give each its own", both[0], both[1])
+		}
+		return nil
+	}
+}
