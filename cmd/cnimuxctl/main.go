@@ -74,6 +74,7 @@ func commands() []*cli.Command {
 		planCommand(),
 		listCommand(),
 		inspectCommand(),
+		eventsCommand(),
 		gcCommand(),
 		doctorCommand(),
 		setupCommand(),

@@ -52,6 +52,7 @@ type Event struct {
 	Outcome     string       `json:"outcome"`
 	Code        uint         `json:"code,omitempty"` // CNI's, for the error
 	Error       string       `json:"error,omitempty"`
+	FromRecord  bool         `json:"fromRecord,omitempty"` // it is not in the journal: see Query.Select
 }
 
 // Job is what an allocation belongs to.

@@ -1,0 +1,113 @@
+package main
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/cnimux/cnimux/internal/journal"
+	"github.com/cnimux/cnimux/internal/record"
+	"github.com/cnimux/cnimux/internal/text"
+)
+
+func eventsCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "events",
+		Usage: "show what was attached and undone on this node, and when",
+		Description: examples(
+			"sudo cnimuxctl events --address 10.20.0.5 --since 2d", "who had this address in the last two days?",
+			"sudo cnimuxctl events --alloc 5f3a", "all that happened to one allocation"),
+		Flags: []cli.Flag{
+			&cli.StringFlag{Name: "address", Usage: "show who held `ADDRESS`, even if it was given before --since"},
+			&cli.StringFlag{Name: "alloc", Usage: "show the allocations whose id starts with `ID`"},
+			&cli.StringFlag{Name: "since", Usage: "begin at `TIME`: " + timeForms},
+		},
+		Before: arguments(0),
+		Action: events,
+	}
+}
+
+const timeForms = `an age such as 90m or 2d, or a time such as 2026-12-24, "2026-12-24 08:00" or 2026-12-24T08:00:00Z`
+
+func events(c *cli.Context) error {
+	query, err := eventQuery(c)
+	if err != nil {
+		return err
+	}
+	var all []journal.Event
+	var records []*record.Record
+	for _, store := range storesOf(c) {
+		some, err := journal.Read(string(store))
+		if err != nil {
+			return err
+		}
+		if all = append(all, some...); query.Address.IsValid() {
+			records = slices.AppendSeq(records, store.Others(record.Key{}))
+		}
+	}
+	selected := query.Select(all, records)
+	return show(c, selected, func(p *page) {
+		switch {
+		case len(selected) > 0:
+			p.table(eventRows(selected), 3)
+		case len(all) == 0:
+			p.line("the journal is empty")
+		default:
+			p.line("no event matches; the journal begins at %s", localTime(all[0].Time))
+		}
+	})
+}
+
+func eventQuery(c *cli.Context) (query journal.Query, err error) {
+	query = journal.Query{ID: c.String("alloc"), Address: text.Address(c.String("address")).WithZone("")}
+	if c.IsSet("address") && !query.Address.IsValid() {
+		return query, fmt.Errorf("--address %q is no IP address; give one such as 10.20.0.5", c.String("address"))
+	}
+	if c.IsSet("since") {
+		query.Since, err = parseSince(c.String("since"), time.Now())
+	}
+	return query, err
+}
+
+// parseSince reads a time that names no zone in that of now.
+func parseSince(value string, now time.Time) (time.Time, error) {
+	if age, err := time.ParseDuration(value); err == nil && age >= 0 {
+		return now.Add(-age), nil
+	}
+	if days, err := strconv.ParseUint(strings.TrimSuffix(value, "d"), 10, 16); err == nil && strings.HasSuffix(value, "d") {
+		return now.AddDate(0, 0, -int(days)), nil
+	}
+	for _, layout := range []string{time.RFC3339, "2006-01-02T15:04:05", "2006-01-02T15:04", time.DateOnly} {
+		if when, err := time.ParseInLocation(layout, strings.Replace(value, " ", "T", 1), now.Location()); err == nil {
+			return when, nil
+		}
+	}
+	return time.Time{}, fmt.Errorf("--since %q is no time; give %s", value, timeForms)
+}
+
+func localTime(t time.Time) string { return t.Local().Format(time.RFC3339) }
+
+func eventRows(events []journal.Event) [][]string {
+	rows := [][]string{{"TIME", "COMMAND", "ALLOCATION", "OUTCOME", "TOOK", "JOB", "DETAIL"}}
+	for _, e := range events {
+		took, job := e.Took().Round(time.Millisecond).String(), "-"
+		if e.Job != nil {
+			job = e.Job.String()
+		}
+		var detail []string
+		for _, a := range e.Attachments {
+			detail = append(detail, a.String())
+		}
+		if e.FromRecord {
+			took, detail = "-", append(detail, "(from its record)")
+		} else if e.Error != "" {
+			detail = append(detail, "("+e.Error+")")
+		}
+		rows = append(rows, []string{localTime(e.Time), string(e.Command), shortID(e.ID), e.Outcome, took, job, strings.Join(detail, " ")})
+	}
+	return rows
+}
