@@ -25,7 +25,9 @@ func doctor(c *cli.Context) error {
 		var rows [][]string
 		for _, check := range checks {
 			verdict := "FAIL"
-			if check.OK {
+			if check.Warning {
+				verdict = audit.Warning
+			} else if check.OK {
 				verdict = "ok"
 			}
 			rows = append(rows, []string{verdict, check.Name, text.Line(check.Detail, 1000)})

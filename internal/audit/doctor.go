@@ -33,10 +33,14 @@ const patience = 8 * time.Second
 
 // Check is one thing that a conflist needs of the host.
 type Check struct {
-	Name   string `json:"name"`
-	OK     bool   `json:"ok"`
-	Detail string `json:"detail"` // what was found, or what is wrong and the fix
+	Name    string `json:"name"`
+	OK      bool   `json:"ok"`
+	Detail  string `json:"detail"`            // what was found, or what is wrong and the fix
+	Warning bool   `json:"warning,omitempty"` // it is OK, but some jobs may miss what Detail says
 }
+
+// warning is the error of a check that passes all the same.
+type warning struct{ error }
 
 type doctor struct {
 	ctx     context.Context
@@ -62,6 +66,7 @@ func (s Site) Doctor(ctx context.Context) []Check {
 	}
 	d.pools(s)
 	d.docker()
+	d.allocations(s)
 	return d.checks
 }
 
@@ -76,8 +81,10 @@ func (d *doctor) check(name string, run func(context.Context) (string, error)) b
 	if err != nil {
 		detail = err.Error()
 	}
-	d.checks = append(d.checks, Check{name, err == nil, detail})
-	return err == nil
+	_, warns := errors.AsType[warning](err)
+	ok := err == nil || warns
+	d.checks = append(d.checks, Check{Name: name, OK: ok, Detail: detail, Warning: warns})
+	return ok
 }
 
 func withFix(err error, fix string) error {

@@ -1,0 +1,138 @@
+package audit
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+
+	"github.com/cnimux/cnimux/internal/engine"
+	"github.com/cnimux/cnimux/internal/nomad"
+	"github.com/cnimux/cnimux/internal/record"
+	"github.com/cnimux/cnimux/internal/taskfiles"
+)
+
+// census counts the allocations that run on the host.
+type census struct {
+	running []*record.Record
+	whole   int
+	unseen  int // of which it is not known whether they run
+}
+
+// allocations checks that every running allocation is whole, and that tasks get their files.
+func (d *doctor) allocations(s Site) {
+	var count census
+	for _, dir := range s.StateDirs() {
+		e := engine.Engine{Store: record.Store(dir), Log: s.Log}
+		keys, err := e.Store.Keys()
+		if err != nil {
+			d.fail("records in "+dir, withFix(err, `mend the folder, or correct "stateDir"`))
+		}
+		for _, key := range keys {
+			if err = count.add(d.ctx, e, key); err != nil {
+				d.fail("allocation "+key.ContainerID, err)
+			}
+		}
+	}
+	d.check("allocations", func(context.Context) (string, error) { return count.String(), nil })
+	for _, u := range s.Uses() {
+		d.allocDir(u, count.running)
+	}
+}
+
+func (d *doctor) fail(name string, err error) {
+	d.check(name, func(context.Context) (string, error) { return "", err })
+}
+
+// add returns what is wrong with an allocation, if it runs.
+func (c *census) add(ctx context.Context, e engine.Engine, key record.Key) error {
+	written := e.Store.Written(key)
+	rec, err := e.Store.Load(key)
+	if rec == nil || rec.State != record.Ready {
+		return withFix(err, "stop the allocation")
+	}
+	switch verdict := e.Judge(ctx, rec); verdict.Fate {
+	case engine.Dead:
+		return nil
+	case engine.Uncertain:
+		c.unseen++
+		return nil
+	case engine.Displaced:
+		err = errors.New(verdict.Reason)
+	case engine.Alive:
+		err = withFix(e.Fault(rec), "run cnimuxctl repair "+key.ContainerID)
+	}
+	if !e.Store.Written(key).Equal(written) {
+		return nil // a DEL or a detach has come in between
+	}
+	if c.running = append(c.running, rec); err == nil {
+		c.whole++
+	}
+	return err
+}
+
+func (c *census) String() string {
+	summary := fmt.Sprintf("%d running, %d whole", len(c.running), c.whole)
+	if c.unseen > 0 {
+		summary += fmt.Sprintf("; %d more cannot be seen from here, and cnimuxctl inspect says why", c.unseen)
+	}
+	return summary
+}
+
+// allocDir fails only for a conflist that sets the key: one that does not may have no use for the files.
+func (d *doctor) allocDir(u Use, running []*record.Record) {
+	d.check("allocDir of "+u.Outer.Name, func(ctx context.Context) (string, error) {
+		var agents string
+		if client, err := nomad.Connect(u.Config.Nomad); err == nil {
+			defer client.Close()
+			agents = client.AllocDir(ctx)
+		}
+		var ids []string
+		for _, rec := range running {
+			if rec.Network == u.Outer.Name && allocID.MatchString(rec.ContainerID) {
+				ids = append(ids, rec.ContainerID)
+			}
+		}
+		detail, err := judgeAllocDir(taskfiles.Dirs(u.Config.AllocDir), agents, ids)
+		if err != nil && u.Config.AllocDir == nil {
+			err = warning{err}
+		}
+		return detail, err
+	})
+}
+
+var allocID = regexp.MustCompile(`^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`)
+
+// judgeAllocDir compares the folders with the agent's. If that is unknown or
+// on another host, it looks in them for the allocations that run.
+func judgeAllocDir(dirs []string, agents string, running []string) (string, error) {
+	if len(dirs) == 0 {
+		return "empty, so tasks get no files", nil
+	}
+	if wanted, err := os.Stat(agents); err == nil {
+		same := func(dir string) bool {
+			info, err := os.Stat(dir)
+			return err == nil && os.SameFile(info, wanted)
+		}
+		if !slices.ContainsFunc(dirs, same) {
+			return "", fmt.Errorf(`the Nomad agent keeps allocations in %s, so tasks get no %s; set "allocDir": [%[1]q]`,
+				agents, taskfiles.EnvFile)
+		}
+		return agents + ", as the Nomad agent's", nil
+	}
+	if len(running) == 0 {
+		return "not compared, as the Nomad agent does not say and no allocation runs", nil
+	}
+	for _, id := range running {
+		for _, dir := range dirs {
+			if _, err := os.Stat(filepath.Join(dir, id, "alloc")); err == nil {
+				return dir + " holds the allocations", nil
+			}
+		}
+	}
+	return "", fmt.Errorf(`allocation %s is not in %q, so tasks get no %s; set "allocDir" to the Nomad client's alloc_dir, `+
+		`by default <data_dir>/alloc`, running[0], dirs, taskfiles.EnvFile)
+}
