@@ -79,6 +79,7 @@ func commands() []*cli.Command {
 		doctorCommand(),
 		setupCommand(),
 		ipamCommand(),
+		policyCommand(),
 		versionCommand(),
 		completionCommand(),
 	}

@@ -14,9 +14,13 @@ import (
 const (
 	ciliumFixture = "cilium"
 	etcdFixture   = "program etcd 3.4.16"
+
+	differentialFixture = "cilium-differential"
 )
 
-func TestMain(m *testing.M) { rig.Main(m, append(cluster.Fixtures, ciliumFixture, etcdFixture)...) }
+func TestMain(m *testing.M) {
+	rig.Main(m, append(cluster.Fixtures, ciliumFixture, etcdFixture, differentialFixture)...)
+}
 
 func TestOneNode(t *testing.T) {
 	rig.Run(t, func(h *rig.Host) {
