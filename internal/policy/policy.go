@@ -1,5 +1,5 @@
-// Package policy checks Cilium policies, and writes them in the one form that
-// is distributed.
+// Package policy checks Cilium policies, gives them the one form that is
+// distributed, and puts them in a Cilium agent's folder.
 //
 // A Cilium agent exits on a file that it cannot load, and passes over keys that
 // it does not know, which can open what was meant to be closed. So this package
@@ -30,9 +30,6 @@ const (
 	// maxName leaves room for the prefix in a Nomad variable's path.
 	maxName = 120
 )
-
-// Empty is a file that Cilium loads, and that has no rules.
-const Empty = "metadata:\n  name: \"deleted\"\nspecs: []\n"
 
 // Policy is a policy that Cilium will load.
 type Policy struct {
