@@ -72,9 +72,11 @@ func draw(random *rand.Rand, i int) drawn {
 
 // kernelState returns all that routing may change, in the namespace and on the node.
 func kernelState(h *rig.Host, ns *rig.Namespace) []string {
-	inside := ns.Sh(`ip rule; ip -6 rule; ip route show table all | grep -v -e ^local -e fe80; ip -br link | cut -d@ -f1; nft list ruleset
+	inside := ns.Sh(`ip rule; ip -6 rule; ip route show table all | grep -v -e ^local -e fe80; ip -br link | cut -d@ -f1
+		nft list ruleset
 		cd /proc/sys/net; grep . ipv4/conf/eth*/arp_* ipv6/conf/eth*/*ra_defrtr*`)
-	lines := strings.Split(strings.ReplaceAll(inside+"\n"+h.Sh("ip route show table all | grep -v -e fe80 -e ff00 | grep cmx || true"), " linkdown", ""), "\n")
+	node := h.Sh("ip route show table all | grep -v -e fe80 -e ff00 | grep cmx || true")
+	lines := strings.Split(strings.ReplaceAll(inside+"\n"+node, " linkdown", ""), "\n")
 	return slices.Sorted(slices.Values(lines))
 }
 

@@ -88,7 +88,8 @@ func static(host int, routes func(family) string) string {
 			to = append(to, fmt.Sprintf(`{"dst": %q}`, routes(f)))
 		}
 	}
-	return fmt.Sprintf(`"ipam": {"type": "static", "addresses": [%s], "routes": [%s]}`, strings.Join(addresses, ", "), strings.Join(to, ", "))
+	return fmt.Sprintf(`"ipam": {"type": "static", "addresses": [%s], "routes": [%s]}`,
+		strings.Join(addresses, ", "), strings.Join(to, ", "))
 }
 
 func everywhere(f family) string { return f.all }
@@ -101,7 +102,8 @@ func (s *site) onLAN(name string, host int, routes func(family) string, chain ..
 // allocation returns one that is not yet added, with a TCP server on port 80. It ends with the step.
 func (s *site) allocation(keys string, args ...any) *rig.Allocation {
 	s.allocations++
-	a := s.Allocation(fmt.Sprint("alloc", s.allocations), s.config(`"bridge": {"subnetIPv6": "fd26::/64"}, %s`, fmt.Sprintf(keys, args...)))
+	config := s.config(`"bridge": {"subnetIPv6": "fd26::/64"}, %s`, fmt.Sprintf(keys, args...))
+	a := s.Allocation(fmt.Sprint("alloc", s.allocations), config)
 	quickIPv6(s.Host, a.Namespace)
 	a.Sh(strictPaths)
 	a.Serve(80)

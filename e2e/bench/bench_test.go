@@ -97,19 +97,30 @@ func (b bench) ratios(kind string) {
 	}
 }
 
+// manyNetworks also gives ADD's overhead alone: routing's share is nearly all
+// there, and DEL's is lost in the spread of the kernel's waits.
 func (b bench) manyNetworks() {
-	fmt.Println("Overhead per network, ADD+DEL")
+	const row = "%-14s %-28s %-28s %s\n"
+	fmt.Printf(row, "Per network", "ADD+DEL", "its overhead", "ADD's overhead")
 	for _, kind := range []string{"macvlan", "fault"} {
-		var medians []float64
+		var medians [3][]float64
 		for _, n := range []int{8, 64} {
 			dir, names, direct := b.networks(kind, n)
 			s := race(b.Host, 12, direct, cnimux(dir, names, ""))
-			overhead := func(i int) float64 { return (s[1][i].both - s[0][i].both) / float64(n) }
-			_, median, _ := quartiles(len(s[0]), overhead)
-			medians = append(medians, median)
-			fmt.Printf("%-14s %s\n", fmt.Sprint(n, " ", strings.Replace(kind, "fault", "no-op", 1)), spread(" ms", len(s[0]), overhead))
+			cells := []any{fmt.Sprint(n, " ", strings.Replace(kind, "fault", "no-op", 1))}
+			for column, cost := range []func(int) float64{
+				func(i int) float64 { return s[1][i].both / float64(n) },
+				func(i int) float64 { return (s[1][i].both - s[0][i].both) / float64(n) },
+				func(i int) float64 { return (s[1][i].add - s[0][i].add) / float64(n) },
+			} {
+				_, median, _ := quartiles(len(s[0]), cost)
+				medians[column] = append(medians[column], median)
+				cells = append(cells, spread(" ms", len(s[0]), cost))
+			}
+			fmt.Printf(row, cells...)
 		}
-		fmt.Printf("%-14s %.2f×\n", "64 against 8", medians[1]/medians[0])
+		ratio := func(column int) string { return fmt.Sprintf("%.2f×", medians[column][1]/medians[column][0]) }
+		fmt.Printf(row, "64 against 8", ratio(0), ratio(1), ratio(2))
 	}
 }
 

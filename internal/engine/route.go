@@ -36,7 +36,8 @@ func (al *allocation) spec() routing.Spec {
 }
 
 func (al *allocation) emptySpec() routing.Spec {
-	return routing.Spec{Owner: al.rec.Key.String(), Slot: al.rec.Slot, UDPReplies: al.rec.UDPReplies}
+	owner := al.rec.Key
+	return routing.Spec{Owner: owner.String(), Slot: al.rec.Slot, UDPReplies: al.rec.UDPReplies}
 }
 
 func (a *attachment) routed() routing.Network { return routedAs(a.Attachment, a.Routing) }

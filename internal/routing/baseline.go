@@ -159,7 +159,8 @@ func (n Network) asked() ([]Route, error) {
 		possible := where([]netip.Prefix{ipv4.everywhere(), ipv6.everywhere()}, n.canReach)
 		// With no address of its own, the network waits for a router's advertisement.
 		if len(possible) == 0 && len(n.Addresses) > 0 {
-			return nil, errors.New(`it brings neither a default route nor a gateway; give its IPAM a gateway, or drop "defaultRoute"`)
+			return nil, errors.New(`it brings neither a default route nor a gateway; ` +
+				`give its IPAM a gateway, or drop "defaultRoute"`)
 		}
 		wanted = append(wanted, possible...)
 	}

@@ -43,7 +43,8 @@ func TestWhatCountsAsTheNetworksOwn(t *testing.T) {
 		m.attach("macvlan", append([]string{"address 10.2.0.2/24"}, test.routes...)...)
 		m.rules = test.rules
 		test.report.Addresses = prefixes("10.2.0.2/24")
-		test.report.Result = resultOf(t, `{"ips": [{"address": "10.2.0.2/24", "gateway": "10.2.0.1"}], "routes": [{"dst": "0.0.0.0/0"}]}`)
+		test.report.Result = resultOf(t, `{"ips": [{"address": "10.2.0.2/24", "gateway": "10.2.0.1"}],
+			"routes": [{"dst": "0.0.0.0/0"}]}`)
 		made, _ := baseline(0, "eth0", test.report, m.observed)
 		if got := strings.Trim(fmt.Sprint(made.Routes), "[]"); got != test.want {
 			t.Errorf("%s: got %s, want %s", name, got, test.want)
@@ -78,9 +79,12 @@ func TestWhatAnEntryMayAsk(t *testing.T) {
 		change func(*Network)
 		want   string
 	}{
-		"routes with no gateway":       {[]string{"address 10.2.0.2/24"}, func(n *Network) { n.Routes = prefixes("10.9.0.0/16") }, "no gateway"},
-		"multicast needs none":         {[]string{"address 10.2.0.2/24"}, func(n *Network) { n.Routes = prefixes("224.0.0.0/4") }, "<nil>"},
-		"defaultRoute with no gateway": {[]string{"address 10.2.0.2/24"}, func(n *Network) { n.DefaultRoute = new(true) }, "neither a default"},
+		"routes with no gateway": {[]string{"address 10.2.0.2/24"},
+			func(n *Network) { n.Routes = prefixes("10.9.0.0/16") }, "no gateway"},
+		"multicast needs none": {[]string{"address 10.2.0.2/24"},
+			func(n *Network) { n.Routes = prefixes("224.0.0.0/4") }, "<nil>"},
+		"defaultRoute with no gateway": {[]string{"address 10.2.0.2/24"},
+			func(n *Network) { n.DefaultRoute = new(true) }, "neither a default"},
 		"that of an unreported one": {[]string{"address 10.2.0.2/32", "0.0.0.0/0 via 169.254.1.1"},
 			func(n *Network) { n.DefaultRoute = new(true) }, "<nil>"},
 		"that of a router": {nil, func(n *Network) { n.DefaultRoute = new(true) }, "<nil>"},

@@ -34,7 +34,7 @@ type desired struct {
 	main []Route
 	// extra holds, by interface, routes to the node that only its tables may have.
 	extra map[string][]Route
-	// claimed is the best-ranked network's route to each prefix.
+	// claimed is the route that wins each prefix: a blackhole, or the best-ranked network's.
 	claimed map[netip.Prefix]Route
 	// fenced are the prefixes for which the main table may name a network's interface.
 	fenced []netip.Prefix
@@ -50,16 +50,21 @@ func desire(spec Spec, seen observed) *desired {
 	if spec.UDPReplies {
 		d.want("", true, spec.filter())
 	}
-	// Behind a default route that a router gave at the kernel's metric, every worse rank must be worse than that.
-	behindRouter := false
+	for _, reject := range d.rejects() {
+		d.claimed[reject.To] = reject
+	}
+	// A blackhole, or a better-ranked network's router, may hold the kernel's own IPv6 metric. Ranks then count from there.
+	behind := slices.ContainsFunc(d.rejects(), func(r Route) bool {
+		return r.To == ipv6.everywhere() && r.Metric <= kernelMetric6
+	})
 	for _, n := range d.Networks {
 		metric6 := d.slot.metric(n.Rank)
-		if behindRouter {
+		if behind {
 			metric6 += kernelMetric6
 		}
 		d.mainRoutes(n, metric6)
 		d.sysctls(n, metric6)
-		behindRouter = behindRouter || d.keepsKernelMetric(n)
+		behind = behind || d.keepsKernelMetric(n)
 	}
 	if d.Routed() {
 		d.joinNode()
@@ -124,8 +129,10 @@ func (d *desired) mainRoutes(n Network, metric6 int) {
 			r.Metric = metric6
 		case r.isDefault():
 			r.Metric = d.slot.metric(n.Rank)
-		case !taken:
+		case !taken, best.Reject != 0 && r.Metric < best.Metric: // such a blackhole is only a fall-back
 			d.claimed[r.To] = r
+		case best.Reject != 0:
+			r.Metric += 1 + n.Rank
 		case best.Link != r.Link:
 			r.Metric = max(r.Metric, best.Metric+n.Rank)
 		}

@@ -8,9 +8,9 @@ import (
 	"testing"
 )
 
-func bridge(m *model, more ...string) *Network {
+func bridge(m *model, more ...string) {
 	m.onNode(9, "172.26.64.1/20", "fd26::1/64")
-	return m.attach("veth", append(more, "address 172.26.64.2/20 172.26.64.1", "address fd26::2/64 fd26::1",
+	m.attach("veth", append(more, "address 172.26.64.2/20 172.26.64.1", "address fd26::2/64 fd26::1",
 		"0.0.0.0/0 via 172.26.64.1", "::/0 via fd26::1")...)
 }
 
@@ -71,6 +71,13 @@ var rows = []struct {
 	}, nil, []string{"203.0.113.1: blackhole", "203.0.113.1 from 192.168.50.20: blackhole"}},
 	{"no default route is made up past a blackhole", func(m *model) { lan(m); lan(m); m.route("::/0 type blackhole metric 4000") }, nil,
 		[]string{"2001:db8::1 from fd50::20: blackhole"}},
+	{"a blackhole beats a network's route to the same prefix", func(m *model) {
+		bridge(m)
+		lan(m, "fd99::/64 via fd50::1")
+		m.route("::/0 type blackhole", "fd99::/64 type blackhole")
+	}, nil, []string{
+		"2001:db8::1: blackhole", "2001:db8::1 from fd26::2: blackhole", "fd99::1: blackhole", "fd99::1 from fd50::20: blackhole",
+	}},
 	{"strictRoutes", func(m *model) { bridge(m); lan(m, "198.51.100.0/24 via 192.168.50.1").Strict = true }, nil, []string{
 		"198.51.100.1 from 192.168.50.20: eth1 via 192.168.50.1", "10.0.0.1 from 192.168.50.20: unreachable",
 		"172.26.64.9 from 192.168.50.20: unreachable", "2001:db8::1 from fd50::20: unreachable", "10.0.0.1: eth0 via 172.26.64.1",
@@ -85,7 +92,7 @@ var rows = []struct {
 		bridge(m)
 		m.attach("macvlan", "address 192.168.50.20/24")
 		m.onNode(lanLink, "fd50::10/64")
-	}, func(m *model) { m.advertise("eth1", "fd50::abc/64") },
+	}, func(m *model) { m.advertise("eth1") },
 		[]string{"fd50::10: eth0 via fd26::1", "fd50::9 from fd26::2: eth0 via fd26::1", "fd50::9: eth1"}},
 	{"hostAccess", func(m *model) {
 		lan(m, "0.0.0.0/0 via 192.168.50.1").HostAccess = true
@@ -97,15 +104,15 @@ var rows = []struct {
 		"172.26.64.1: eth1", "192.168.50.10 from 172.26.64.2: eth1 via 172.26.64.1",
 	}},
 	{"an advertised default route keeps its rank", func(m *model) { m.attach("macvlan", "address 192.168.50.20/24"); bridge(m) },
-		func(m *model) { m.advertise("eth0", "fd50::abc/64") }, []string{"2001:db8::1: eth0 via fe80::1"}},
-	{"also one that came first", func(m *model) { m.attach("macvlan"); m.advertise("eth0", "fd50::abc/64"); bridge(m) }, nil,
+		func(m *model) { m.advertise("eth0") }, []string{"2001:db8::1: eth0 via fe80::1"}},
+	{"also one that came first", func(m *model) { m.attach("macvlan"); m.advertise("eth0"); bridge(m) }, nil,
 		[]string{"2001:db8::1: eth0 via fe80::1", "2001:db8::1 from fd26::2: eth1 via fd26::1"}},
 	{"also before Linux 5.12", func(m *model) { m.attach("macvlan"); delete(m.links["eth0"].sysctls, routerMetric); bridge(m) },
-		func(m *model) { m.advertise("eth0", "fd50::abc/64") }, []string{"2001:db8::1: eth0 via fe80::1"}},
+		func(m *model) { m.advertise("eth0") }, []string{"2001:db8::1: eth0 via fe80::1"}},
 	{"an advertised address of an outranked network gets rules", func(m *model) {
 		bridge(m)
 		m.attach("macvlan")
-		m.advertise("eth1", "fd50::abc/64")
+		m.advertise("eth1")
 	}, nil, []string{"2001:db8::1: eth0 via fd26::1", "2001:db8::1 from fd50::abc: eth1 via fe80::1", "fd50::9 from fd50::abc: eth1"}},
 	{"multicast is on the link", func(m *model) { bridge(m); lan(m).Routes = prefixes("224.0.0.0/4", "255.255.255.255/32") }, nil,
 		[]string{"239.1.1.1: eth1", "255.255.255.255: eth1"}},
@@ -233,9 +240,10 @@ func TestWhatCountsAsAFault(t *testing.T) {
 			m.change(Change{Object: parseRoute("0.0.0.0/0 via 172.26.64.1 dev eth0 metric 100"), Remove: true})
 			m.route("0.0.0.0/0 via 172.26.64.9 dev eth0")
 		}, "<nil>"},
-		"an advertised address with no rule": {func(m *model) { m.advertise("eth1", "fd50::abc/64") }, "from fd50::abc lookup 1001 is missing"},
-		"the release's layout":               {asRelease, "<nil>"},
-		"that layout, flushed":               {func(m *model) { asRelease(m); flush(m) }, "table 1001 is missing"},
+		"an advertised address with no rule": {func(m *model) { m.advertise("eth1") },
+			"from fd50::abc lookup 1001 is missing"},
+		"the release's layout": {asRelease, "<nil>"},
+		"that layout, flushed": {func(m *model) { asRelease(m); flush(m) }, "table 1001 is missing"},
 	} {
 		m := newModel()
 		both(m)

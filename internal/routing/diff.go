@@ -128,7 +128,8 @@ func (d *desired) misplaced(n Network, r Route, moving map[Route]bool) bool {
 		return moving[r.path()]
 	}
 	asMade := slices.ContainsFunc(n.Baseline.Routes, func(made Route) bool { return made.key() == r.key() })
-	isOwn := r.Via == n.gateway(r.family()) || slices.ContainsFunc(n.Baseline.Routes, func(made Route) bool { return made.path() == r.path() })
+	isOwn := r.Via == n.gateway(r.family()) ||
+		slices.ContainsFunc(n.Baseline.Routes, func(made Route) bool { return made.path() == r.path() })
 	return asMade && n.refusesDefault() || isOwn && d.slot.ranked(r.Metric) || asMade && moving[r.path()]
 }
 
@@ -138,7 +139,8 @@ func (d *desired) solicitations() (changes []Change) {
 	for _, want := range d.wants {
 		s, isSysctl := want.Object.(Sysctl)
 		if isSysctl && s.Name == routerMetric && d.seen.links[s.Link].sysctls[routerMetric] != s.Value {
-			if slices.ContainsFunc(d.seen.routes[s.Link], func(r Route) bool { return r.isDefault() && r.Protocol == unix.RTPROT_RA }) {
+			fromRouter := func(r Route) bool { return r.isDefault() && r.Protocol == unix.RTPROT_RA }
+			if slices.ContainsFunc(d.seen.routes[s.Link], fromRouter) {
 				changes = append(changes, Change{Object: Solicitation{s.Link}, Interface: s.Link})
 			}
 		}

@@ -235,7 +235,9 @@ func (r NodeRoute) add(*kernel) error {
 	if err != nil {
 		return err
 	}
-	route := netlink.Route{LinkIndex: l.Attrs().Index, Dst: sandbox.IPNet(single(r.To)), Src: r.Source.AsSlice(), Scope: netlink.SCOPE_LINK}
+	route := netlink.Route{
+		LinkIndex: l.Attrs().Index, Dst: sandbox.IPNet(single(r.To)), Src: r.Source.AsSlice(), Scope: netlink.SCOPE_LINK,
+	}
 	if err = onNode.RouteAppend(&route); errors.Is(err, unix.EINVAL) && r.To.Is6() {
 		route.Src = nil // it is still tentative
 		err = onNode.RouteAppend(&route)

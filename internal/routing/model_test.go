@@ -86,9 +86,9 @@ func (m *model) onNode(link int, addresses ...string) {
 	}
 }
 
-// advertise is a router's advertisement of a default route and a prefix, of which the link takes an address.
-func (m *model) advertise(name, address string) {
-	l, p := m.links[name], netip.MustParsePrefix(address)
+// advertise is a router's advertisement of a default route and a prefix, of which the link takes fd50::abc.
+func (m *model) advertise(name string) {
+	l, p := m.links[name], netip.MustParsePrefix("fd50::abc/64")
 	l.addresses, l.advertised = append(l.addresses, p), append(l.advertised, p)
 	m.links[name] = l
 	metric, settable := l.sysctls[routerMetric]
@@ -133,7 +133,8 @@ func (m *model) lookup(question string) string {
 	to := netip.MustParseAddr(destination)
 	from, _ := netip.ParseAddr(source)
 	resume := 0
-	for _, rule := range slices.SortedStableFunc(slices.Values(m.rules), func(a, b Rule) int { return a.Priority - b.Priority }) {
+	slices.SortStableFunc(m.rules, func(a, b Rule) int { return a.Priority - b.Priority })
+	for _, rule := range m.rules {
 		passed := rule.From.IsValid() && !rule.From.Contains(from) || rule.To.IsValid() && !rule.To.Contains(to)
 		if passed || rule.IPv6 != to.Is6() || rule.Priority < resume {
 			continue

@@ -127,7 +127,8 @@ func (k *kernel) routes(h *netlink.Handle, index int) (map[string][]Route, error
 	for _, raw := range all {
 		r := Route{
 			Link: k.names[raw.LinkIndex], To: sandbox.Prefix(*raw.Dst).Masked(), Via: addr(raw.Gw), Source: addr(raw.Src),
-			Table: raw.Table, Metric: raw.Priority, Scope: int(raw.Scope), Protocol: int(raw.Protocol), MTU: raw.MTU, AdvMSS: raw.AdvMSS,
+			Table: raw.Table, Metric: raw.Priority, Scope: int(raw.Scope), Protocol: int(raw.Protocol),
+			MTU: raw.MTU, AdvMSS: raw.AdvMSS,
 		}
 		if via, otherFamily := raw.Via.(*netlink.Via); otherFamily {
 			r.Via = addr(via.Addr)

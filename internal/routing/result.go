@@ -56,7 +56,8 @@ func KeepGateways(result *types100.Result, configured []Address) (regained []net
 			return given.Contains(a.Gateway) || a.Prefix.Contains(given.Addr())
 		})
 		if i < 0 {
-			err = fmt.Errorf(`the address %s loses the network's gateway %s, which is in another subnet; give "ips" an address in %s`,
+			err = fmt.Errorf(`the address %s loses the network's gateway %s, which is in another subnet; `+
+				`give "ips" an address in %s`,
 				given, candidates[0].Gateway, candidates[0].Prefix.Masked())
 			continue
 		}

@@ -145,7 +145,8 @@ func (d *desired) sharedRules() {
 			Rule{IPv6: six, Priority: block + lastOffset, Table: mainTable})
 		for _, fence := range d.fences(f) {
 			priority, owner := d.slot.prefixPriority(fence.bits), owners[fence.to]
-			vital := owner != "" && !fence.to.IsSingleIP() // the others come and go with routers and the node's addresses
+			// The others come and go with routers and the node's addresses.
+			vital := owner != "" && !fence.to.IsSingleIP()
 			if fence.bits < fence.to.Addr().BitLen() {
 				d.want(owner, vital, Rule{IPv6: six, Priority: priority, To: fence.to, Table: mainTable, Longer: true, Than: fence.bits})
 			}

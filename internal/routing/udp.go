@@ -164,7 +164,9 @@ func (h header) noting(asked, given *nftables.Set, addresses []nftables.SetEleme
 	note := func(operation uint32) []expr.Any {
 		return slices.Concat(awaited, peer, []expr.Any{
 			h.load(h.dest, valueRegister),
-			&expr.Dynset{SetName: asked.Name, SetID: asked.ID, Operation: operation, SrcRegKey: keyRegister, SrcRegData: valueRegister},
+			&expr.Dynset{
+				SetName: asked.Name, SetID: asked.ID, Operation: operation, SrcRegKey: keyRegister, SrcRegData: valueRegister,
+			},
 		})
 	}
 	forget := func(ofDest, ofAsked expr.Any) []expr.Any {
@@ -212,7 +214,9 @@ func (h header) load(offset, register uint32) expr.Any {
 }
 
 func recall(asked *nftables.Set) expr.Any {
-	return &expr.Lookup{SetName: asked.Name, SetID: asked.ID, SourceRegister: keyRegister, DestRegister: valueRegister, IsDestRegSet: true}
+	return &expr.Lookup{
+		SetName: asked.Name, SetID: asked.ID, SourceRegister: keyRegister, DestRegister: valueRegister, IsDestRegSet: true,
+	}
 }
 
 func match(load expr.Any, op expr.CmpOp, value ...byte) []expr.Any {
