@@ -1,7 +1,9 @@
 package e2e
 
 import (
+	"fmt"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/cnimux/cnimux/e2e/rig"
@@ -13,10 +15,11 @@ func TestCheckFailsOnWhatIsKnownToBeWrong(t *testing.T) {
 		a := h.Allocation("alloc", rig.Config(`"networks": ["n1", "n2"]`))
 		a.Fails("CHECK", "no ADD of this container is recorded")
 		for script, want := range map[string]string{
-			"ip -n alloc link del eth1":              `network "n2" on eth1: the interface is missing`,
-			"ip -n alloc address flush dev eth1":     `network "n2" on eth1: the address 10.2.0.`,
-			"rm /var/lib/cni/networks/n1/10.*":       `network "n1" on eth0: plugin bridge: host-local: Failed to find address`,
-			"ip netns del alloc; ip netns add alloc": "no longer the namespace",
+			"ip -n alloc link del eth1":                          `network "n2" on eth1: the interface is missing`,
+			"ip -n alloc address flush dev eth1":                 `network "n2" on eth1: the address 10.2.0.`,
+			"rm /var/lib/cni/networks/n1/10.*":                   `network "n1" on eth0: plugin bridge: host-local: Failed to find address`,
+			"ip link set $(ls /sys/class/net/br2/brif) nomaster": `network "n2" on eth1: plugin bridge:`,
+			"ip netns del alloc; ip netns add alloc":             "no longer the namespace",
 		} {
 			a.Add()
 			a.OK("CHECK")
@@ -53,5 +56,27 @@ func TestCheckSurvivesABridgeChangingItsMAC(t *testing.T) {
 		// A bridge takes the lowest MAC of its ports, as another allocation's may be.
 		h.Sh("ip link add port address 02:00:00:00:00:01 master br1 type veth peer name peer")
 		a.OK("CHECK")
+	})
+}
+
+func TestCheckPassesHealthyAllocationsThatTheirPluginsFail(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		server := h.Peer("server", "lan0", "10.2.0.1/24")
+		dhcpServer(server)
+		daemon := dhcpDaemon(h)
+		h.Network("capitals", bridge(1, pool(1)), `{"type": "tuning"}`)
+		h.Network("outside", macvlan("lan0", `"ipam": {"type": "static", "addresses": [{"address": "10.3.0.5/32", "gateway": "10.2.0.1"}],
+			"routes": [{"dst": "10.2.0.1/32", "gw": "0.0.0.0"}, {"dst": "0.0.0.0/0"}]}`))
+		h.Network("dhcp", macvlan("lan0", `"ipam": {"type": "dhcp"}`))
+		var allocations []*rig.Allocation
+		for i, entry := range []string{`{"name": "capitals", "mac": "02:00:00:00:00:AB"}`, `"outside"`, `"dhcp"`} {
+			a := h.Allocation(fmt.Sprint("alloc", i), rig.Config(`"networks": [%s]`, entry))
+			a.Add()
+			allocations = append(allocations, a)
+		}
+		daemon.Stop(syscall.SIGKILL)
+		for _, a := range allocations {
+			h.Step(a.ID, func() { h.Contains(a.OK("CHECK").Log, "shows nothing wrong") })
+		}
 	})
 }

@@ -223,7 +223,7 @@ func TestABrokenIPAMSettingLeavesNoRecord(t *testing.T) {
 
 func TestALateDelSparesTheAddressesNewOwner(t *testing.T) {
 	rig.Run(t, func(h *rig.Host) {
-		h.Network("n1", bridge(1, pool(1)), strings.Replace(fault(h, "DEL", refusal(100, "stuck")), "{", `{"wrap": "firewall", "backend": "iptables", `, 1))
+		h.Network("n1", bridge(1, pool(1)), wrapped(firewall, fault(h, "DEL", refusal(100, "stuck"))))
 		config := rig.Config(`"networks": [{"name": "n1", "ips": ["10.1.0.7"]}]`)
 		old, current := h.Allocation("old", config), h.Allocation("current", config)
 		old.Add()

@@ -80,6 +80,11 @@ func fault(h *rig.Host, pairs ...string) string {
 	return string(plugin)
 }
 
+// wrapped is a real plugin behind a fault, which calls it where no script applies.
+func wrapped(plugin, fault string) string {
+	return strings.TrimSuffix(fault, "}") + ", " + strings.Replace(plugin, `{"type"`, `"wrap"`, 1)
+}
+
 func mend(h *rig.Host) { h.Sh("rm %s", broken) }
 
 // refusal is a script that fails as a plugin should.

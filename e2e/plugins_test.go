@@ -122,12 +122,27 @@ func TestANetworkThatCannotBeAttachedTwiceIsRefusedUpFront(t *testing.T) {
 	})
 }
 
+const dhcpLeases = rig.Scratch + "/leases"
+
+// dhcpServer serves 10.2.0.0/24 on a peer's link.
+func dhcpServer(peer *rig.Namespace) {
+	peer.Start("dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--port=0", "--no-ping", "--interface=eth0",
+		"--dhcp-range=10.2.0.50,10.2.0.60,1h", "--dhcp-leasefile="+dhcpLeases)
+}
+
+func dhcpDaemon(h *rig.Host) *rig.Process {
+	daemon := h.Start(rig.BinDir+"/dhcp", "daemon")
+	h.Eventually("the daemon", time.Minute, func() error {
+		_, err := h.Try("test -S /run/cni/dhcp.sock")
+		return err
+	})
+	return daemon
+}
+
 func TestDHCP(t *testing.T) {
 	rig.Run(t, func(h *rig.Host) {
-		leases := rig.Scratch + "/leases"
 		server := h.Peer("server", "lan0", "10.2.0.1/24")
-		server.Start("dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--port=0", "--no-ping", "--interface=eth0",
-			"--dhcp-range=10.2.0.50,10.2.0.60,1h", "--dhcp-leasefile="+leases)
+		dhcpServer(server)
 		server.Serve(80)
 		bridges(h, 1)
 		h.Network("lan", macvlan("lan0", `"ipam": {"type": "dhcp"}`))
@@ -135,20 +150,16 @@ func TestDHCP(t *testing.T) {
 		a.Fails("ADD", `network "lan" on eth1`, "dhcp daemon")
 		h.Equal("records", h.Sh("ls %s", rig.StateDir), "")
 
-		h.Start(rig.BinDir+"/dhcp", "daemon")
-		h.Eventually("the daemon", time.Minute, func() error {
-			_, err := h.Try("test -S /run/cni/dhcp.sock")
-			return err
-		})
+		dhcpDaemon(h)
 		before := h.Snapshot()
 		a.Add()
 		address := a.Reach("10.2.0.1:80")
-		h.Contains(h.Read(leases), " "+address+" ")
+		h.Contains(h.Read(dhcpLeases), " "+address+" ")
 		h.Equal("default route", a.Via(far4), "eth0")
 		a.OK("CHECK")
 		a.OK("DEL")
 		h.Eventually("the lease to be released", time.Minute, func() error {
-			_, err := h.Try("test ! -s %s", leases)
+			_, err := h.Try("test ! -s %s", dhcpLeases)
 			return err
 		})
 		before.Restored()
@@ -195,5 +206,31 @@ func TestUnknownKeysAndBigNumbersReachTheChild(t *testing.T) {
 		for _, call := range h.Seen("") {
 			h.Contains(string(call.Config), `"big":18446744073709551617`, `"exact":1.10`, `"nested":{"b":[null],"a":"é"}`)
 		}
+	})
+}
+
+func TestTwoFlannelNetworksWithOneDataDirLeakNothing(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		h.Sh("ln -s %s/flannel %s", rig.Fixture("old-plugins"), rig.BinDir)
+		for n := 1; n <= 2; n++ {
+			subnet := h.Write(fmt.Sprint(rig.Scratch, "/subnet", n),
+				fmt.Sprintf("FLANNEL_NETWORK=10.%d.0.0/16\nFLANNEL_SUBNET=10.%[1]d.0.1/24\nFLANNEL_MTU=1450\nFLANNEL_IPMASQ=true\n", n))
+			h.Write(fmt.Sprintf("%s/n%d.conf", rig.ChildDir, n),
+				fmt.Sprintf(`{"cniVersion": "0.3.1", "name": "n%d", "type": "flannel", "subnetFile": %q, "delegate": {"bridge": "br%[1]d"}}`, n, subnet))
+		}
+		a := h.Allocation("alloc", rig.Config(`"networks": ["n1", "n2"]`))
+		before := h.Snapshot()
+		h.Equal("addresses", addresses(a.Add()), "[eth0 10.1.0.2 eth1 10.2.0.2]")
+		a.Stop()
+		before.Restored()
+	})
+}
+
+func TestAChainKeepsWhatIsLeftOutOfTheResultForNomad(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		h.Network("n1", fault(h, "ADD", `echo '{"interfaces": [{"name": "eth0"}, {"name": "eth0", "sandbox": "/x"}, {"name": "aux0", "sandbox": "/x"}],
+			"ips": [{"address": "10.1.0.2/24", "interface": 1}, {"address": "10.2.0.2/24", "interface": 2}]}'`), spy)
+		h.Equal("Nomad's addresses", addresses(h.Allocation("alloc", rig.Config(`"networks": ["n1"]`)).Add()), "[eth0 10.1.0.2]")
+		h.Contains(string(h.Seen("ADD")[1].Config), "10.2.0.2/24", `{"name":"eth0"}`)
 	})
 }

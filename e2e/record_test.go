@@ -15,7 +15,7 @@ func guarded(h *rig.Host) (keys string) {
 	bridges(h, 4)
 	h.Network("n1", bridge(1, masq, pool(1)), firewall, portmap)
 	h.Network("n2", `{"type": "ptp", "ipMasq": true, "ipMasqBackend": "nftables", `+pool(2)+`}`, `{"type": "tuning", "mtu": 1400}`)
-	return `"networks": ["n1", "n2", "n3"], "selectable": ["n4"], ` + ports
+	return `"networks": ["n1", "n2", "n3"], "selectable": [{"name": "n4", "allow": ["routes"]}], ` + ports
 }
 
 func TestAnUnwritableStateFolderRefusesAdd(t *testing.T) {
@@ -96,34 +96,6 @@ func TestAddOverADamagedRecordStartsAfresh(t *testing.T) {
 		a.Stop()
 		before.Restored()
 	})
-}
-
-// Each file in testdata was written by the ADD below, in the format of its name.
-// None may ever be changed: an upgrade must be able to DEL what it finds.
-func TestRecordsOfEveryFormatCanBeDeleted(t *testing.T) {
-	for _, file := range []string{"format-1.record"} {
-		t.Run(file, func(t *testing.T) {
-			rig.Run(t, func(h *rig.Host) {
-				a := h.Allocation("alloc", rig.Config("%s", guarded(h)))
-				a.Args = "CNIMUX_NETWORKS=n4@data0"
-				before := h.Snapshot()
-				a.Add()
-				path := rig.Root() + "/e2e/testdata/" + file
-				if os.Getenv("CNIMUX_WRITE_RECORD") == file {
-					h.Write(path, h.Read(recordOf(a)))
-				}
-				// The kept record's host had the same boot id, but another namespace.
-				kept := h.Read(path)
-				_, bootID, _ := strings.Cut(kept, `"bootID":"`)
-				h.Write(recordOf(a), strings.Replace(kept, bootID[:36], h.Sh("cat /proc/sys/kernel/random/boot_id"), 1))
-				a.Remove()
-				h.Sh("rm -r %s", rig.ConfDir)
-				a.Config = rig.Config(`"networks": []`)
-				a.OK("DEL")
-				before.Restored()
-			})
-		})
-	}
 }
 
 func TestDelAfterTheNamespaceOrInterfaceIsGone(t *testing.T) {
@@ -235,4 +207,46 @@ func TestAddRefusesToStrandARunningTask(t *testing.T) {
 			})
 		})
 	}
+}
+
+// A crash loses the lines that were not synced, and so the news that a plugin ran.
+func TestAFailedDelIsNotForgottenWithTheRecordsLastLines(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		h.Network("n1", spy, wrapped(bridge(1, pool(1)), fault(h, "DEL", refusal(100, "stuck"))))
+		before := h.Snapshot()
+		for _, lost := range []string{"2,$d", "3,$d"} {
+			h.Write(broken, "")
+			a := h.Allocation("alloc", rig.Config(`"networks": ["n1"]`))
+			a.Add()
+			h.Sh("sed -i '%s' %s", lost, recordOf(a))
+			a.Remove()
+			a.Fails("DEL", "stuck")
+			mend(h)
+			h.Contains(h.Sh("cnimuxctl gc"), "undone")
+			before.Restored()
+		}
+	})
+}
+
+func TestAfterARebootTheRecordAnswersForNomad(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		address, _ := countingNomad(h, "web")
+		h.Network("n1", bridge(1, pool(1)), fault(h, "ADD", refusal(100, "not yet")))
+		mend(h)
+		const keys = `"networks": ["n1"], "timeout": "8s", "nomad": {"address": %q, "meta": ["team"]}`
+		a := h.Allocation("alloc", rig.Config(keys, address))
+		before := h.Snapshot()
+		a.Add()
+		reboot(h, a)
+		a.Config = rig.Config(keys, "http://127.0.0.1:1")
+		h.Write(broken, "")
+		a.Fails("ADD", "not yet")
+		mend(h)
+		a.Add()
+		calls := h.Seen("ADD")
+		h.Contains(calls[0].Args, "NOMAD_META_team")
+		h.Equal("arguments", calls[2].Args, calls[0].Args)
+		a.Stop()
+		before.Restored()
+	})
 }

@@ -10,12 +10,22 @@ import (
 
 // inventory lists what an attachment could leave on a host. It passes over
 // bridges, which the plugins keep for the next allocation.
+// Each listing is a command of its own, so that its failure is the script's.
 const inventory = `
-ip -o -d link | grep -v ' bridge forward_delay' | sed 's/^[0-9]*: /link /; s/[@:].*//'
-ip -4 rule; ip -6 rule
-{ iptables-save; ip6tables-save; } 2>/dev/null | grep -E '^(-A|:CNI)' | sed 's/ \[[0-9:]*\]$//'
-nft list tables | grep cni | while read -r table; do nft list $table; done | grep -E '[0-9]\.[0-9]+\.[0-9]|[0-9a-f]:[0-9a-f:]*:' || true
-find /var/lib/cni /run/cni ` + tempDir + ` ! -type d ! -path '*/journal/*.jsonl' ! -name lock ! -name 'last_reserved_ip.*' 2>/dev/null || true
+links=$(ip -o -d link)
+rules=$(iptables-save && ip6tables-save)
+tables=$(nft list tables)
+echo "$links" | sed '/ bridge forward_delay/d; s/^[0-9]*: /link /; s/[@:].*//'
+ip -4 rule
+[ ! -d /proc/sys/net/ipv6 ] || ip -6 rule
+echo "$rules" | sed -En 's/ \[[0-9:]*\]$//; /^(-A|:CNI)/p'
+echo "$tables" | sed -n /cni/p | while read -r table; do
+	listing=$(nft list $table)
+	echo "$listing" | sed -En '/[0-9]\.[0-9]+\.[0-9]|[0-9a-f]:[0-9a-f:]*:/p'
+done
+for dir in /var/lib/cni /run/cni ` + tempDir + `; do
+	[ ! -d $dir ] || find $dir -ignore_readdir_race ! -type d ! -path '*/journal/*.jsonl' ! -name lock ! -name 'last_reserved_ip.*'
+done
 `
 
 const processes = `grep -L '^State:.[ZX]' /proc/[0-9]*/status 2>/dev/null | xargs sed -n 's/^Name:./process /p' 2>/dev/null || true`
@@ -44,7 +54,9 @@ func (h *Host) SnapshotNetwork() *Snapshot { return h.snapshot(inventory) }
 
 func (h *Host) snapshot(script string) *Snapshot {
 	h.Helper()
-	lines := slices.DeleteFunc(strings.Split(h.Sh("%s", script), "\n"), shared.MatchString)
+	// What it prints on stderr counts only if it fails.
+	out := h.Sh(`exec 3>&1; errors=$(sh -ec %s 2>&1 >&3) || { echo "$errors"; exit 1; }`, Quote(script))
+	lines := slices.DeleteFunc(strings.Split(out, "\n"), shared.MatchString)
 	return &Snapshot{host: h, script: script, lines: lines}
 }
 
