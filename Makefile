@@ -21,7 +21,7 @@ test-unit: ## only the tests that need no root and no fixture
 
 test-race: ## the routing and fault tests again, under the race detector
 	$(GOTEST) -race ./internal/... ./pkg/...
-	CNIMUX_RACE=1 $(GOTEST) -timeout 20m -skip 'Demo|Hundred' ./e2e
+	CNIMUX_RACE=1 $(GOTEST) -timeout 20m -skip 'Demo|Hundred|Memory' ./e2e
 
 test-soak: ## kill ADD and DEL at 200 points
 	$(GOTEST) -timeout 30m -tags soak -run Soak ./e2e

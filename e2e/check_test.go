@@ -65,11 +65,10 @@ func TestCheckPassesHealthyAllocationsThatTheirPluginsFail(t *testing.T) {
 		dhcpServer(server)
 		daemon := dhcpDaemon(h)
 		h.Network("capitals", bridge(1, pool(1)), `{"type": "tuning"}`)
-		h.Network("outside", macvlan("lan0", `"ipam": {"type": "static", "addresses": [{"address": "10.3.0.5/32", "gateway": "10.2.0.1"}],
-			"routes": [{"dst": "10.2.0.1/32", "gw": "0.0.0.0"}, {"dst": "0.0.0.0/0"}]}`))
+		h.Network("outside", macvlan("lan0", `"ipam": {"type": "static", "addresses": [{"address": "10.3.0.5/32", "gateway": "10.2.0.1"}]}`))
 		h.Network("dhcp", macvlan("lan0", `"ipam": {"type": "dhcp"}`))
 		var allocations []*rig.Allocation
-		for i, entry := range []string{`{"name": "capitals", "mac": "02:00:00:00:00:AB"}`, `"outside"`, `"dhcp"`} {
+		for i, entry := range []string{`{"name": "capitals", "mac": "02:00:00:00:00:AB"}`, `{"name": "outside", "defaultRoute": true}`, `"dhcp"`} {
 			a := h.Allocation(fmt.Sprint("alloc", i), rig.Config(`"networks": [%s]`, entry))
 			a.Add()
 			allocations = append(allocations, a)

@@ -119,7 +119,7 @@ func order(h *rig.Host, verb string) []string {
 
 // routing returns a namespace's rules and routes, in a form that can be compared.
 func routing(ns *rig.Namespace) string {
-	return ns.Sh(`ip rule; ip -6 rule; ip route show table all | grep -v -e 'table local' -e fe80 | sed 's/ linkdown//' | sort`)
+	return ns.Sh(`ip rule | sort -n; ip -6 rule | sort -n; ip route show table all | grep -v -e 'table local' -e fe80 | sed 's/ linkdown//' | sort`)
 }
 
 // empty checks that a namespace has no link or rule of cnimux's left.

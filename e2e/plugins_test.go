@@ -148,7 +148,7 @@ func TestDHCP(t *testing.T) {
 		h.Network("lan", macvlan("lan0", `"ipam": {"type": "dhcp"}`))
 		a := h.Allocation("alloc", rig.Config(`"networks": ["n1", "lan"]`))
 		a.Fails("ADD", `network "lan" on eth1`, "dhcp daemon")
-		h.Equal("records", h.Sh("ls %s", rig.StateDir), "")
+		h.Equal("records", h.Sh("ls -I journal %s", rig.StateDir), "")
 
 		dhcpDaemon(h)
 		before := h.Snapshot()

@@ -145,7 +145,7 @@ func stateOf(ctx context.Context, e engine.Engine, rec *record.Record) (state, r
 		return stale, verdict.Reason
 	case verdict.Fate == engine.Uncertain:
 		return unknown, verdict.Reason
-	case verdict.Fate == engine.Displaced:
+	case verdict.Fate == engine.Displaced, verdict.Fate == engine.Interrupted:
 		return halfMade, verdict.Reason
 	case rec.State != record.Ready:
 		return halfMade, "its ADD is running or was killed; the next ADD or DEL undoes it, or gc once its namespace is gone"

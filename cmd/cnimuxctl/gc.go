@@ -117,7 +117,7 @@ func collect(c *cli.Context, key stored) collected {
 		verdict = e.Judge(c.Context, rec)
 	}
 	leftovers := rec == nil && err == nil // of a call that was killed before it had a record
-	if (verdict.Fate == engine.Dead || leftovers) && !c.Bool("dry-run") {
+	if (verdict.Collectable() || leftovers) && !c.Bool("dry-run") {
 		verdict, err = e.Collect(c.Context, key.Key)
 	}
 	one.Reason = verdict.Reason
@@ -126,9 +126,9 @@ func collect(c *cli.Context, key stored) collected {
 		one.Outcome, one.Reason = kept, err.Error()
 	case err != nil:
 		one.Outcome, one.Error = failed, text.Line(err.Error(), 2000)
-	case verdict.Fate == engine.Dead && c.Bool("dry-run"):
+	case verdict.Collectable() && c.Bool("dry-run"):
 		one.Outcome = wouldUndo
-	case verdict.Fate == engine.Dead:
+	case verdict.Collectable():
 		one.Outcome = undone
 	case verdict.Fate != engine.Alive:
 		one.Outcome = kept

@@ -1,10 +1,10 @@
 package main
 
 import (
-	"fmt"
+	"cmp"
+	"errors"
 	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/urfave/cli/v2"
@@ -12,41 +12,25 @@ import (
 
 func inspectCommand() *cli.Command {
 	return &cli.Command{
-		Name:        "inspect",
-		Usage:       "show all that is recorded of one allocation",
-		ArgsUsage:   "ID",
-		Description: examples("sudo cnimuxctl inspect 5f3a", "the start of the id is enough"),
-		Flags:       []cli.Flag{&cli.StringFlag{Name: "network", Usage: "choose the conflist `NAME`, if the container is in several"}},
-		Before:      arguments(1),
-		BashComplete: completeWith(func(c *cli.Context) (ids []string) {
-			keys, _ := keysOf(c)
-			for _, key := range keys {
-				ids = append(ids, shortID(key.ContainerID))
-			}
-			return ids
-		}),
-		Action: inspect,
+		Name:         "inspect",
+		Usage:        "show all that is recorded of one allocation",
+		ArgsUsage:    "ID",
+		Description:  examples("sudo cnimuxctl inspect 5f3a", "the start of the id is enough"),
+		Flags:        []cli.Flag{networkFlag()},
+		Before:       arguments(1),
+		BashComplete: completeWith(allocationIDs),
+		Action:       inspect,
 	}
 }
 
 func inspect(c *cli.Context) error {
-	keys, err := keysOf(c)
+	key, err := findAllocation(c, c.Args().First())
 	if err != nil {
 		return err
 	}
-	prefix, network := c.Args().First(), c.String("network")
-	exact := slices.ContainsFunc(keys, func(key stored) bool { return key.ContainerID == prefix })
-	found, err := describeAll(c, slices.DeleteFunc(keys, func(key stored) bool {
-		return !strings.HasPrefix(key.ContainerID, prefix) || exact && key.ContainerID != prefix || network != "" && key.Network != network
-	}))
-	switch {
-	case err != nil:
-		return err
-	case len(found) == 0:
-		return fmt.Errorf("no allocation's id starts with %q; see cnimuxctl list", prefix)
-	case len(found) > 1:
-		return fmt.Errorf("%q matches %d records, such as %s in %s and %s in %s; give more of the id, or --network",
-			prefix, len(found), found[0].ID, found[0].Network, found[1].ID, found[1].Network)
+	found, err := describeAll(c, []stored{key})
+	if len(found) == 0 {
+		return cmp.Or(err, errors.New("the allocation has just stopped"))
 	}
 	return show(c, found[0], found[0].write)
 }

@@ -24,6 +24,8 @@ type Driver interface {
 	Attach(ctx context.Context, chain Chain) error
 	// Checkable says why the plugins could not answer a CHECK now.
 	Checkable(ctx context.Context) error
+	// RestoreHostRules makes again the rules that Attach made on the host besides running the plugins.
+	RestoreHostRules(ctx context.Context) error
 	// Release gives up what Attach took besides running the plugins. It can be repeated.
 	Release(ctx context.Context) error
 }
@@ -58,6 +60,9 @@ func (Plain) Attach(ctx context.Context, chain Chain) error {
 
 // Checkable finds no obstacle.
 func (Plain) Checkable(context.Context) error { return nil }
+
+// RestoreHostRules has none to make.
+func (Plain) RestoreHostRules(context.Context) error { return nil }
 
 // Release has nothing to give up.
 func (Plain) Release(context.Context) error { return nil }

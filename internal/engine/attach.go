@@ -30,6 +30,9 @@ func (a *attachment) Attach(ctx context.Context, taken []string) error {
 	if err := a.driver.Attach(ctx, chain{a, taken}); err != nil {
 		return err
 	}
+	if err := a.restoreMAC(); err != nil {
+		return err
+	}
 	if err := a.observe(); err != nil {
 		return err
 	}

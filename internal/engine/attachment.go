@@ -19,26 +19,32 @@ import (
 	"github.com/cnimux/cnimux/internal/sandbox"
 	"github.com/cnimux/cnimux/internal/wait"
 	"github.com/cnimux/cnimux/pkg/config"
+	"github.com/cnimux/cnimux/pkg/plan"
 )
 
 // attachment is one network on one interface. Only one goroutine works on it at a time.
 type attachment struct {
 	*record.Attachment
 	al         *allocation
+	told       plan.Attachment // what its plugins are told: the plan, or in a repair what it had
 	driver     driver.Driver
 	resultSize int
 }
 
 func (al *allocation) newAttachment(recorded *record.Attachment) *attachment {
-	a, rec := &attachment{Attachment: recorded, al: al}, al.rec
+	return al.newAttachmentAs(recorded, recorded.Attachment)
+}
+
+func (al *allocation) newAttachmentAs(recorded *record.Attachment, told plan.Attachment) *attachment {
+	a, rec := &attachment{Attachment: recorded, al: al, told: told}, al.rec
 	switch {
 	case a.Cilium && rec.Cilium != nil:
 		a.driver = cilium.Driver{
 			Agent: cilium.Agent(rec.Cilium.Socket), Labels: rec.Cilium.Labels,
-			ContainerID: rec.ContainerID, Attachment: recorded.Attachment, Store: al.Store,
+			ContainerID: rec.ContainerID, Attachment: told, Store: al.Store,
 		}
 	case a.Name == config.NomadBridge:
-		a.driver = nomadbridge.Driver{ContainerID: rec.ContainerID, Attachment: recorded.Attachment, Store: al.Store}
+		a.driver = nomadbridge.Driver{ContainerID: rec.ContainerID, Attachment: told, Store: al.Store}
 	default:
 		a.driver = driver.Plain{}
 	}
@@ -47,7 +53,7 @@ func (al *allocation) newAttachment(recorded *record.Attachment) *attachment {
 
 // call returns a command for plugin k, in the record's namespace.
 func (a *attachment) call(command string, k int) (delegate.Call, error) {
-	rec, planned := a.al.rec, a.Attachment.Attachment
+	rec, planned := a.al.rec, a.told
 	// If the record does not say who got the mappings, any candidate may have rules for them.
 	planned.Ports = a.MapsPorts || a.PortRank > 0 && a.Plugins[k] == record.Unknown && command == "DEL"
 	plugin, err := planned.Configure(k, rec.Workload, rec.RuntimeConfig)

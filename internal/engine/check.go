@@ -48,10 +48,10 @@ func (op *Operation) Check(ctx context.Context, rec *record.Record, ns *sandbox.
 
 // Check looks at the interface, and then asks the plugins.
 func (a *attachment) Check(ctx context.Context) error {
-	if !a.Active() {
+	if a.Skipped != "" || a.Transient {
 		return nil
 	}
-	if err := a.al.ns.Verify(a.Interface, a.Link); err != nil || a.Network.DisableCheck {
+	if err := a.al.ns.Verify(a.Interface, a.Link); err != nil || a.Network.DisableCheck || !a.Active() {
 		return err
 	}
 	if err := a.driver.Checkable(ctx); err != nil {
@@ -60,9 +60,6 @@ func (a *attachment) Check(ctx context.Context) error {
 	}
 	prev := a.expectation()
 	for k := range a.Plugins {
-		if a.Renamed != nil && k == a.Renamed.Plugin {
-			continue // it would look for the interface under its own name
-		}
 		if err := a.checkPlugin(ctx, k, prev); err != nil {
 			return err
 		}
@@ -71,6 +68,9 @@ func (a *attachment) Check(ctx context.Context) error {
 }
 
 func (a *attachment) checkPlugin(ctx context.Context, k int, prev *types100.Result) error {
+	if a.Renamed != nil && k == a.Renamed.Plugin {
+		return nil // it would look for the interface under its own name
+	}
 	call, err := a.call("CHECK", k)
 	if err != nil {
 		return err
@@ -157,11 +157,13 @@ func (e Engine) Fault(rec *record.Record) error {
 	defer ns.Close()
 	al := (&Operation{Engine: e}).open(rec, ns)
 	for _, a := range al.attachments {
-		if !a.Active() {
+		if a.Skipped != "" || a.Transient {
 			continue
 		}
 		if err := ns.Verify(a.Interface, a.Link); err != nil {
 			return fmt.Errorf("%s: %w", a, err)
+		} else if !a.Active() {
+			return fmt.Errorf("%s: %w", a, errUnfinishedRepair)
 		}
 	}
 	return al.routingFault()

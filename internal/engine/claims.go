@@ -59,7 +59,7 @@ func (a *attachment) refuseClaim(ctx context.Context, others []*record.Record) e
 	}
 	var links []string
 	for _, plugin := range a.Network.Plugins {
-		links = append(links, quirks.BridgeOf(plugin), plugin.Setting("master"))
+		links = append(links, quirks.HostLinks(plugin)...)
 	}
 	if user := host.MACUser(a.JobMAC, links); user != "" {
 		return fmt.Errorf("%s has the MAC address %s; ask for another", user, a.JobMAC)
@@ -101,8 +101,11 @@ func (al *allocation) stillRuns(ctx context.Context, other *record.Record) bool 
 	return true
 }
 
-// mayReplace is false only for allocations that are known to be of different jobs.
+// mayReplace is false only for an allocation that is known to be a canary, or of another job.
 func mayReplace(rec, other *record.Record) bool {
+	if rec.Workload != nil && rec.Workload.Canary {
+		return false
+	}
 	namespace, job, _ := rec.Job()
 	otherNamespace, otherJob, _ := other.Job()
 	return job == "" || otherJob == "" || namespace == otherNamespace && job == otherJob

@@ -4,11 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"time"
 
+	"github.com/cnimux/cnimux/internal/journal"
 	"github.com/cnimux/cnimux/internal/record"
 )
 
-// Collect undoes a record if its allocation is dead, and returns the verdict. It
+// Collect undoes a record if its allocation is dead, or else what a killed attach
+// or detach left of it, and returns the verdict. It
 // takes a record that another call is working on to be alive, and sweeps up the
 // files of a call that was killed before it had a record.
 func (e Engine) Collect(ctx context.Context, key record.Key) (Verdict, error) {
@@ -37,16 +41,37 @@ func (e Engine) collect(ctx context.Context, key record.Key, judge func(context.
 		return Verdict{}, e.Store.Remove(key)
 	}
 	verdict := judge(ctx, rec)
-	if verdict.Fate != Dead {
+	if !verdict.Collectable() {
 		return verdict, nil
 	}
-	if err = op.Undo(ctx, rec, ""); err != nil {
-		return verdict, err
+	op.budget = e.newBudget(rec.Timeout)
+	if verdict.Fate == Dead {
+		err = op.undoWhole(ctx, rec)
+	} else {
+		err = op.finishChange(ctx, rec)
 	}
+	return verdict, err
+}
+
+func (op *Operation) undoWhole(ctx context.Context, rec *record.Record) error {
+	err := op.Undo(ctx, rec, "")
 	for _, a := range rec.Attachments {
-		if a.AwaitsDel() { // which DEL only logs
-			return verdict, fmt.Errorf("%s, which was skipped, still fails its DEL; it failed ADD with: %s", a, a.Skipped)
+		if err == nil && a.AwaitsDel() { // which DEL only logs
+			err = fmt.Errorf("%s, which was skipped, still fails its DEL; it failed ADD with: %s", a, a.Skipped)
 		}
 	}
-	return verdict, nil
+	op.Report(journal.New(journal.GC, op.key, rec, time.Since(op.budget.begun), err))
+	return err
+}
+
+func (op *Operation) finishChange(ctx context.Context, rec *record.Record) error {
+	al, err := op.enter(ctx, rec)
+	if err != nil {
+		return err
+	}
+	defer al.ns.Close()
+	leaving := slices.DeleteFunc(slices.Clone(rec.Attachments), func(a *record.Attachment) bool { return !a.Transient })
+	err = al.settle(ctx, op.budget.end())
+	op.Report(journal.New(journal.Detach, op.key, rec, time.Since(op.budget.begun), err, leaving...))
+	return err
 }

@@ -49,7 +49,7 @@ func TestOnlyProofMakesAnAllocationDead(t *testing.T) {
 	}{
 		"gone":                      {func(*evidence) {}, Dead, "namespace is gone"},
 		"in reach":                  {func(e *evidence) { e.reachable, e.inHostNetwork = true, false }, Alive, ""},
-		"a failed DEL":              {func(e *evidence) { e.reachable, e.deleting, e.pauseExists = true, true, true }, Dead, "DEL"},
+		"a failed DEL":              {func(e *evidence) { e.reachable, e.deleting, e.pauseMoved = true, true, true }, Dead, "DEL"},
 		"a failed DEL, from afar":   {func(e *evidence) { e.deleting, e.inHostNetwork = true, false }, Uncertain, "network namespace"},
 		"gone, from afar":           {func(e *evidence) { e.inHostNetwork = false }, Uncertain, "network namespace"},
 		"marked, but out of reach":  {func(e *evidence) { e.exists = true }, Uncertain, "still exists"},
@@ -57,7 +57,9 @@ func TestOnlyProofMakesAnAllocationDead(t *testing.T) {
 		"unseen, with no proof":     {func(e *evidence) { e.proven = false }, Uncertain, "out of sight"},
 		"from before a reboot":      {func(e *evidence) { e.proven, e.rebooted = false, true }, Dead, "gone"},
 		"gone, with hidden leases":  {func(e *evidence) { e.seesLeases = false }, Uncertain, "leases are out of sight"},
-		"Docker restarted":          {func(e *evidence) { e.pauseExists = true }, Displaced, "Docker"},
+		"Docker restarted":          {func(e *evidence) { e.pauseMoved = true }, Displaced, "Docker"},
+		"Docker restarted just now": {func(e *evidence) { e.pauseMoved, e.exists = true, true }, Displaced, "Docker"},
+		"a killed attach":           {func(e *evidence) { e.reachable, e.unsettled = true, true }, Interrupted, "attach"},
 		"Docker is down":            {func(e *evidence) { e.dockerErr = errors.New("refused") }, Uncertain, "refused"},
 	} {
 		seen := evidence{proven: true, inHostNetwork: true, seesLeases: true}
@@ -268,5 +270,27 @@ func TestWhatAJobMayNotTakeFromAnother(t *testing.T) {
 	got := []bool{mayReplace(of("a", "j"), of("a", "j")), mayReplace(of("a", "j"), &record.Record{}), mayReplace(of("a", "j"), of("b", "j"))}
 	if fmt.Sprint(got) != "[true true false]" {
 		t.Errorf("the same job, an unknown one and another namespace's: got %v", got)
+	}
+}
+
+func TestRepairChoosesTheGentlestRemedy(t *testing.T) {
+	fault := errors.New("fault")
+	for name, test := range map[string]struct {
+		symptoms           symptoms
+		thorough, cautious string // remake, restore the link, restore the host's rules
+	}{
+		"whole":               {symptoms{}, "false false false", "false false false"},
+		"a lost interface":    {symptoms{gone: fault}, "true false false", "false false false"},
+		"a link that is down": {symptoms{altered: fault}, "false true false", "false false false"},
+		"a flushed firewall":  {symptoms{hostRules: fault, altered: fault}, "false true true", "false false true"},
+		"a lost lease":        {symptoms{complaint: fault, hostRules: fault}, "true false false", "false false true"},
+		"a killed repair":     {symptoms{unfinished: fault}, "true false false", "true false false"},
+	} {
+		for inside, want := range map[bool]string{true: test.thorough, false: test.cautious} {
+			r := test.symptoms.remedy(inside)
+			if got := fmt.Sprint(r.remake, r.restoreLink, r.restoreHost); got != want || (len(r.faults) > 0) != strings.Contains(want, "true") {
+				t.Errorf("%s, inside %v: got %+v, want %s", name, inside, r, want)
+			}
+		}
 	}
 }

@@ -145,16 +145,12 @@ func (env *delEnv) restore(recorded, present *sandbox.Link) (err error) {
 		}
 		env.path, env.throwaway = env.ns.ID.Path, true
 	}
-	if present == nil {
-		present, env.placeholder = &sandbox.Link{}, true
-		err = env.ns.AddPlaceholder(env.link)
-	}
-	for _, address := range recorded.Addresses {
-		if err == nil && !present.Holds(address.Addr()) {
-			err = env.ns.Assign(env.link, address)
+	if env.placeholder = present == nil; env.placeholder {
+		if err = env.ns.AddPlaceholder(env.link); err != nil {
+			return err
 		}
 	}
-	return err
+	return env.ns.AssignMissing(env.link, recorded.Addresses)
 }
 
 // withhold takes addresses out of the result that the plugins get.

@@ -19,6 +19,7 @@ import (
 
 	"github.com/cnimux/cnimux/internal/cniproto"
 	"github.com/cnimux/cnimux/internal/delegate"
+	"github.com/cnimux/cnimux/internal/journal"
 	"github.com/cnimux/cnimux/internal/record"
 	"github.com/cnimux/cnimux/internal/sandbox"
 	"github.com/cnimux/cnimux/internal/wait"
@@ -40,6 +41,9 @@ func (e Engine) EndingWithin(timeout time.Duration) Engine {
 	e.end = e.newBudget(timeout).end()
 	return e
 }
+
+// Report puts an event into the log and the journal.
+func (e Engine) Report(event journal.Event) { journal.Report(e.Log, string(e.Store), event) }
 
 // Operation is one call's work on one record.
 type Operation struct {

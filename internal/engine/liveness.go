@@ -19,9 +19,10 @@ type Fate int
 
 // The fates. Only a dead allocation may be undone without its runtime's word.
 const (
-	Alive     Fate = iota
-	Displaced      // it lives, but in another namespace than the one that has its networks
-	Uncertain      // from here it cannot be seen, or not be undone
+	Alive       Fate = iota
+	Interrupted      // it lives, with the remains of an attach or detach
+	Displaced        // it lives, but in another namespace than the one that has its networks
+	Uncertain        // from here it cannot be seen, or not be undone
 	Dead
 )
 
@@ -31,10 +32,19 @@ type Verdict struct {
 	Reason string
 }
 
+// Collectable reports whether Collect has anything to undo.
+func (v Verdict) Collectable() bool { return v.Fate == Dead || v.Fate == Interrupted }
+
+const (
+	madeElsewhere = "it was made in another network namespace; run this in the Nomad client's"
+	interrupted   = "an attach or detach has not finished"
+)
+
 // evidence is all that a verdict rests on.
 type evidence struct {
 	deleting  bool // its DEL or rollback has begun
 	rebooted  bool
+	unsettled bool // it has a transient attachment
 	reachable bool // a path or a process leads to its namespace
 	exists    bool // its namespace is out of reach, but shows by its mark or in another's mounts
 	proven    bool // if it existed, it would have shown
@@ -42,22 +52,24 @@ type evidence struct {
 	inHostNetwork bool // where its ADD made rules and links
 	seesLeases    bool
 
-	pauseExists bool // Docker has its pause container
-	dockerErr   error
+	pauseMoved bool // Docker has its pause container, but not in its namespace
+	dockerErr  error
 }
 
 func (e evidence) verdict() Verdict {
 	switch {
+	case e.reachable && !e.deleting && e.unsettled:
+		return Verdict{Interrupted, interrupted}
 	case e.reachable && !e.deleting:
 		return Verdict{Fate: Alive}
 	case !e.inHostNetwork:
-		return Verdict{Uncertain, "it was made in another network namespace; run this in the Nomad client's"}
+		return Verdict{Uncertain, madeElsewhere}
 	case e.deleting:
 		return e.ifUndoable("its DEL or rollback has not finished")
+	case e.pauseMoved:
+		return Verdict{Displaced, "Docker restarted, and gave it a new namespace with no networks; run cnimuxctl repair, or stop it"}
 	case e.exists:
 		return Verdict{Uncertain, "its namespace still exists, out of reach from here; to see into it, run this in the Nomad client's mount namespace"}
-	case e.pauseExists:
-		return Verdict{Displaced, "Docker restarted, and gave it a new namespace with no networks; run cnimuxctl repair, or stop it"}
 	case e.dockerErr != nil:
 		return Verdict{Uncertain, "its namespace is gone, but Docker may bring it back: " + e.dockerErr.Error()}
 	case e.rebooted, e.proven:
@@ -78,6 +90,7 @@ func (e Engine) Judge(ctx context.Context, rec *record.Record) Verdict {
 	ns := locate(rec, "")
 	defer ns.Close()
 	seen := evidence{deleting: rec.State == record.Deleting, rebooted: rec.Namespace.Rebooted(), reachable: ns != nil}
+	seen.unsettled = unsettled(rec)
 	if seen.reachable && !seen.deleting {
 		return seen.verdict()
 	}
@@ -95,10 +108,11 @@ func (e Engine) Judge(ctx context.Context, rec *record.Record) Verdict {
 		seen.exists = rec.Namespace.MountedElsewhere()
 		seen.proven = own.Processes == made.Processes && canEnterNamespaces()
 	}
-	if docker.Manages(rec.Namespace.Path) && !seen.exists {
+	if docker.Manages(rec.Namespace.Path) {
 		var pause *docker.Pause
 		pause, seen.dockerErr = docker.FindPause(ctx, rec.Namespace.Path, rec.ContainerID)
-		seen.pauseExists = pause != nil
+		seen.pauseMoved = pause != nil && pause.Netns != rec.Namespace.Path
+		seen.exists = seen.exists || pause != nil
 	}
 	return seen.verdict()
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/cnimux/cnimux/internal/cniproto"
 	"github.com/cnimux/cnimux/internal/engine"
+	"github.com/cnimux/cnimux/internal/journal"
 	"github.com/cnimux/cnimux/internal/planner"
 	"github.com/cnimux/cnimux/internal/record"
 	"github.com/cnimux/cnimux/internal/sandbox"
@@ -15,7 +16,9 @@ import (
 )
 
 // add plans, undoes an earlier ADD of the container if there was one, and attaches.
-func (c *call) add(ctx context.Context) ([]byte, error) {
+func (c *call) add(ctx context.Context) (_ []byte, err error) {
+	var rec *record.Record
+	defer func() { c.report(journal.Add, rec, err) }()
 	prev, err := c.prevResult()
 	if err = cmp.Or(c.invalid, err); err != nil {
 		return nil, err
@@ -43,7 +46,7 @@ func (c *call) add(ctx context.Context) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	rec := p.Record(c.key)
+	rec = p.Record(c.key)
 	if earlier != nil {
 		if err = op.Succeed(ctx, earlier, rec, c.Netns); err != nil {
 			return nil, err

@@ -14,12 +14,14 @@ import (
 	"os"
 	"path/filepath"
 	"syscall"
+	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 
 	"github.com/cnimux/cnimux/internal/cniproto"
 	"github.com/cnimux/cnimux/internal/engine"
+	"github.com/cnimux/cnimux/internal/journal"
 	"github.com/cnimux/cnimux/internal/planner"
 	"github.com/cnimux/cnimux/internal/record"
 	"github.com/cnimux/cnimux/internal/recovery"
@@ -40,6 +42,7 @@ var Plugin = cniproto.Plugin{
 // call is a request, with what its config makes of cnimux.
 type call struct {
 	*cniproto.Request
+	begun   time.Time
 	key     record.Key
 	config  *config.Config
 	invalid error // what is wrong with the config, which DEL and CHECK can do without
@@ -48,7 +51,7 @@ type call struct {
 }
 
 func newCall(r *cniproto.Request) *call {
-	c := &call{Request: r, key: record.Key{Network: r.Name, ContainerID: r.ContainerID, Interface: r.Interface}}
+	c := &call{Request: r, begun: time.Now(), key: record.Key{Network: r.Name, ContainerID: r.ContainerID, Interface: r.Interface}}
 	cfg, err := parse(r.Config)
 	if fault, ok := errors.AsType[*config.Error](err); ok { // the first; cnimuxctl validate shows them all
 		c.invalid = cniproto.Coded(types.ErrInvalidNetworkConfig, fmt.Errorf("cnimux config: %w", fault))
@@ -88,6 +91,11 @@ func newLogger(cfg *config.Config, r *cniproto.Request) *slog.Logger {
 		return log
 	}
 	return slog.New(slog.NewTextHandler(file, options))
+}
+
+// report journals the call. The record may be nil.
+func (c *call) report(command journal.Command, rec *record.Record, err error) {
+	c.engine.Report(journal.New(command, c.key, rec, time.Since(c.begun), err).Claiming(c.Args))
 }
 
 // prevResult returns the result that the runtime passed, or nil.

@@ -1,6 +1,10 @@
 package mux
 
-import "context"
+import (
+	"context"
+
+	"github.com/cnimux/cnimux/internal/journal"
+)
 
 // del undoes the record, or with no usable one, what the config suggests.
 func (c *call) del(ctx context.Context) error {
@@ -16,5 +20,7 @@ func (c *call) del(ctx context.Context) error {
 	if rec == nil {
 		rec = c.rebuild(nil)
 	}
-	return op.Undo(ctx, rec, c.Netns)
+	err = op.Undo(ctx, rec, c.Netns)
+	c.report(journal.Del, rec, err)
+	return err
 }

@@ -61,6 +61,8 @@ type Traits struct {
 	IPAM bool
 	// Exclusive: it gives an address to no one else before the holder's DEL.
 	Exclusive bool
+	// IgnoresHistory: asking it for the addresses that it gave before is of no use, or loses their gateway.
+	IgnoresHistory bool
 	// Daemon: every command fails while its daemon is down, although the addresses still work.
 	Daemon bool
 	// UsesNomad: it needs cnimux's "nomad" settings, and may hold a lease after refusing ADD.
@@ -87,8 +89,8 @@ var table = map[string]Traits{
 	Tuning:    {ChecksLink: true},
 
 	HostLocal:   {IPAM: true, Exclusive: true},
-	Static:      {IPAM: true},
-	DHCP:        {IPAM: true, Daemon: true, BringsDefault: true},
+	Static:      {IPAM: true, IgnoresHistory: true},
+	DHCP:        {IPAM: true, IgnoresHistory: true, Daemon: true, BringsDefault: true},
 	ClusterIPAM: {IPAM: true, UsesNomad: true},
 }
 
@@ -111,8 +113,8 @@ func UsesNomad(plugin config.Plugin) bool {
 
 // routingSettings are the keys by which the reference plugins are told of routes.
 type routingSettings struct {
-	IsGateway, IsDefaultGateway bool
-	IPAM                        struct{ Routes []struct{ Dst string } }
+	IsGateway, IsDefaultGateway, IPMasq bool
+	IPAM                                struct{ Routes []struct{ Dst string } }
 }
 
 func routingOf(plugin config.Plugin) (settings routingSettings) {
@@ -146,6 +148,16 @@ func ThroughHost(network config.Network) bool {
 		}
 		return Of(plugin.Type).BypassesHost
 	})
+}
+
+// Masquerades reports whether a reference plugin makes masquerade rules, with either backend.
+func Masquerades(plugin config.Plugin) bool {
+	return (plugin.Type == Bridge || plugin.Type == PTP) && routingOf(plugin).IPMasq
+}
+
+// HostLinks returns the host's links that a plugin's settings attach to.
+func HostLinks(plugin config.Plugin) []string {
+	return slices.DeleteFunc([]string{BridgeOf(plugin), plugin.Setting("master")}, func(name string) bool { return name == "" })
 }
 
 // BridgeOf returns the host's bridge to which a plugin connects, or "".

@@ -93,8 +93,10 @@ type workload struct {
 }
 
 type attachment struct {
-	ID    int `json:"id"`
-	Table int `json:"table,omitempty"`
+	ID        int    `json:"id"`
+	Table     int    `json:"table,omitempty"`
+	Alias     string `json:"alias,omitempty"`
+	Transient bool   `json:"transient,omitempty"`
 	entry
 	Network network `json:"network"`
 	Plugins []int   `json:"plugins"`
@@ -168,7 +170,7 @@ func headerOf(r *Record) *header {
 
 func (h *header) store(a *Attachment) attachment {
 	stored := attachment{
-		ID: a.ID, Table: a.Table,
+		ID: a.ID, Table: a.Table, Alias: a.Alias, Transient: a.Transient,
 		Network: network{a.Network.Name, a.Network.CNIVersion, a.Network.DisableCheck},
 		Args:    intern(&h.Args, a.Args, func(a, b string) bool { return a == b }),
 		entry: entry{
@@ -230,7 +232,7 @@ func (h *header) load(stored []attachment) (loaded []*Attachment) {
 		}
 		if len(plugins) == len(a.Plugins) && a.Args >= 0 && a.Args < len(h.Args) {
 			one := NewAttachment(a.ID, a.planned(a.Network.with(plugins), h.Args[a.Args]))
-			one.Table = a.Table
+			one.Table, one.Alias, one.Transient = a.Table, a.Alias, a.Transient
 			loaded = append(loaded, one)
 		}
 	}

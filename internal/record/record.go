@@ -108,6 +108,8 @@ type Attachment struct {
 	Table int // its routing table
 	// Alias is its name in the task's variables, once attachments have come or gone. See taskfiles.Name.
 	Alias string
+	// Transient: an attach or a detach of it has begun and not ended. Whoever finds it so removes it.
+	Transient bool
 	plan.Attachment
 	Progress
 }

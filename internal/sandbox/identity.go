@@ -49,6 +49,9 @@ func (id ID) Residents(macs []string) []int {
 	return pids
 }
 
+// Holds reports whether a process lives in the namespace.
+func (s *Sandbox) Holds(pid int) bool { return inodeOf(networkOf(pid)) == s.ID.Inode }
+
 // Inhabited reports whether any process lives in the namespace.
 func (s *Sandbox) Inhabited() bool { return len(s.ID.processes()) > 0 }
 

@@ -145,10 +145,52 @@ func (s *Sandbox) AddPlaceholder(name string) error {
 func (s *Sandbox) Assign(name string, address netip.Prefix) error {
 	link, err := s.netlink.LinkByName(name)
 	if err == nil {
-		err = s.netlink.AddrAdd(link, &netlink.Addr{IPNet: IPNet(address), Flags: unix.IFA_F_NOPREFIXROUTE})
+		err = s.netlink.AddrAdd(link, &netlink.Addr{IPNet: IPNet(address), Flags: unix.IFA_F_NOPREFIXROUTE | unix.IFA_F_NODAD})
 	}
 	if err != nil {
 		return fmt.Errorf("giving %s the address %s: %w", name, address, err)
+	}
+	return nil
+}
+
+// IsUp reports whether the named link is there and has been set up.
+func (s *Sandbox) IsUp(name string) bool {
+	link, _ := find(s.netlink, name)
+	return link != nil && link.Attrs().Flags&net.FlagUp != 0
+}
+
+// Restore sets a link up, and gives it those of its recorded addresses that it lacks.
+func (s *Sandbox) Restore(name string, recorded *Link) error {
+	link, err := s.netlink.LinkByName(name)
+	if err == nil {
+		err = s.netlink.LinkSetUp(link)
+	}
+	if err != nil {
+		return fmt.Errorf("bringing %s up: %w", name, err)
+	}
+	return s.AssignMissing(name, recorded.Addresses)
+}
+
+// AssignMissing gives a link those of the addresses that it lacks.
+func (s *Sandbox) AssignMissing(name string, addresses []netip.Prefix) error {
+	link, err := s.Link(name)
+	for _, address := range addresses {
+		if err == nil && (link == nil || !link.Holds(address.Addr())) {
+			err = s.Assign(name, address)
+		}
+	}
+	return err
+}
+
+// SetMAC changes a link's MAC address.
+func (s *Sandbox) SetMAC(name, mac string) error {
+	address, parseErr := net.ParseMAC(mac)
+	link, err := s.netlink.LinkByName(name)
+	if err = cmp.Or(parseErr, err); err == nil {
+		err = s.netlink.LinkSetHardwareAddr(link, address)
+	}
+	if err != nil {
+		return fmt.Errorf("giving %s the MAC address %s: %w", name, mac, err)
 	}
 	return nil
 }

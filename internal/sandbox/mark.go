@@ -60,3 +60,16 @@ func PeerLink(nsid, index int) (netlink.Link, error) {
 	}
 	return netlink.LinkDeserialize(nil, replies[0])
 }
+
+// DeletePeerLink deletes a link of the namespace that has a mark, if both still exist.
+func DeletePeerLink(mark int, name string) {
+	request := nl.NewNetlinkRequest(unix.RTM_DELLINK, unix.NLM_F_ACK)
+	request.AddData(nl.NewIfInfomsg(unix.AF_UNSPEC))
+	request.AddData(nl.NewRtAttr(unix.IFLA_TARGET_NETNSID, nl.Uint32Attr(uint32(mark))))
+	request.AddData(nl.NewRtAttr(unix.IFLA_IFNAME, nl.ZeroTerminated(name)))
+	// Linux before 4.17 would ignore the mark, and delete the host's link of that
+	// name. One that has cookies is far newer.
+	if cookie() != 0 {
+		_, _ = request.Execute(unix.NETLINK_ROUTE, 0)
+	}
+}

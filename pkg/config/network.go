@@ -134,11 +134,20 @@ func merge(object json.RawMessage, keys map[string]any) (json.RawMessage, error)
 		case map[string]any:
 			members[key], err = merge(members[key], value)
 		default:
-			members[key], err = json.Marshal(value)
+			members[key], err = marshal(value)
 		}
 		if err != nil {
 			return nil, fmt.Errorf("encoding %q: %w", key, err)
 		}
 	}
-	return json.Marshal(members)
+	return marshal(members)
+}
+
+// marshal spares "<", ">" and "&" their escapes, which would let a job make its meta six times as large.
+func marshal(value any) (json.RawMessage, error) {
+	var out bytes.Buffer
+	encoder := json.NewEncoder(&out)
+	encoder.SetEscapeHTML(false)
+	err := encoder.Encode(value)
+	return bytes.TrimSpace(out.Bytes()), err
 }

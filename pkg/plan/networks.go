@@ -142,8 +142,8 @@ func addProxy(requested []requestedNetwork) error {
 	}
 	i := slices.IndexFunc(requested, func(n requestedNetwork) bool { return n.Name == config.NomadBridge && !n.Optional })
 	if i < 0 {
-		return fmt.Errorf("the job asks for a transparent proxy, but none of its networks would set one up; add %q, or %s to a network that is not optional",
-			config.NomadBridge, quirks.Consul)
+		return fmt.Errorf("the job asks for a transparent proxy, but none of its networks would set one up; give it the network %q",
+			config.NomadBridge)
 	}
 	var plugin config.Plugin
 	err := json.Unmarshal(fmt.Appendf(nil, `{"type": %q, "log_level": "debug"}`, quirks.Consul), &plugin)

@@ -14,6 +14,7 @@ import (
 
 // Driver attaches a network that has cilium-cni.
 type Driver struct {
+	driver.Plain
 	Agent       Agent
 	Labels      []string
 	ContainerID string

@@ -39,11 +39,10 @@ func (d Driver) Attach(ctx context.Context, chain driver.Chain) error {
 		return err
 	}
 	defer func() { lock.Unlock() }()
-	bridge := quirks.BridgeOf(d.Attachment.Network.Plugins[0])
-	if err = d.admit(ctx, bridge); err != nil {
+	if err = d.RestoreHostRules(ctx); err != nil {
 		return err
 	}
-	if held, _ := host.Addresses(bridge); len(held) > 0 {
+	if held, _ := host.Addresses(d.bridge()); len(held) > 0 {
 		lock.Unlock()
 		lock = nil
 	}
@@ -54,12 +53,14 @@ func (d Driver) Attach(ctx context.Context, chain driver.Chain) error {
 	return err
 }
 
-// admit adds the rule without which a FORWARD policy of DROP blocks mapped
-// ports. Like Nomad's, it is never removed.
-func (d Driver) admit(ctx context.Context, bridge string) error {
+func (d Driver) bridge() string { return quirks.BridgeOf(d.Attachment.Network.Plugins[0]) }
+
+// RestoreHostRules adds the rule without which a FORWARD policy of DROP blocks
+// mapped ports. Like Nomad's, it is never removed.
+func (d Driver) RestoreHostRules(ctx context.Context) error {
 	for _, subnet := range d.Attachment.Network.Subnets() {
 		err := wait.For(ctx, func() error {
-			return host.EnsureRule(subnet.Addr().Is6(), adminChain, "-o", bridge, "-d", subnet.String(), "-j", "ACCEPT")
+			return host.EnsureRule(subnet.Addr().Is6(), adminChain, "-o", d.bridge(), "-d", subnet.String(), "-j", "ACCEPT")
 		})
 		if err != nil {
 			return fmt.Errorf("adding the rule to %s: %w", adminChain, err)

@@ -1,0 +1,91 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/cnimux/cnimux/internal/record"
+	"github.com/cnimux/cnimux/pkg/config"
+	"github.com/cnimux/cnimux/pkg/plan"
+)
+
+func attachCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "attach",
+		Usage:     "give a running allocation further networks",
+		ArgsUsage: "ID SELECTION",
+		Description: examples(
+			"sudo cnimuxctl attach 5f3a vlan10", "on the next free interface",
+			"sudo cnimuxctl attach 5f3a vlan10@data0", "on data0"),
+		Flags:        []cli.Flag{networkFlag()},
+		Before:       arguments(2),
+		BashComplete: completeWith(allocationIDs),
+		Action:       attach,
+	}
+}
+
+func attach(c *cli.Context) error {
+	entries, err := config.ParseSelection(c.Args().Get(1))
+	if err != nil {
+		return fmt.Errorf("the selection: %w", err)
+	}
+	key, err := findAllocation(c, c.Args().First())
+	if err != nil {
+		return err
+	}
+	use, err := siteOf(c).Find(key.Network)
+	if err != nil {
+		return err
+	}
+	added, err := key.engine(c).Attach(c.Context, key.Key, func(ctx context.Context, rec *record.Record, taken []string) ([]plan.Attachment, error) {
+		if !c.IsSet("cni-path") {
+			use.Path = rec.Path
+		}
+		return use.Extend(ctx, rec, taken, entries)
+	})
+	if err != nil {
+		return err
+	}
+	return showChange(c, "attached", added...)
+}
+
+func detachCommand() *cli.Command {
+	return &cli.Command{
+		Name:         "detach",
+		Usage:        "take a network from a running allocation",
+		ArgsUsage:    "ID INTERFACE",
+		Description:  examples("sudo cnimuxctl detach 5f3a eth2", "any but the primary and the one with the ports"),
+		Flags:        []cli.Flag{networkFlag()},
+		Before:       arguments(2),
+		BashComplete: completeWith(allocationIDs),
+		Action:       detach,
+	}
+}
+
+func detach(c *cli.Context) error {
+	key, err := findAllocation(c, c.Args().First())
+	if err != nil {
+		return err
+	}
+	removed, err := key.engine(c).Detach(c.Context, key.Key, c.Args().Get(1))
+	if err != nil {
+		return err
+	}
+	return showChange(c, "detached", removed)
+}
+
+func showChange(c *cli.Context, verb string, changed ...*record.Attachment) error {
+	var shown []attachment
+	var rows [][]string
+	for _, a := range changed {
+		one := attachment{Network: a.Name, Interface: a.Interface, Addresses: append([]netip.Prefix{}, a.Addresses()...)}
+		if a.Link != nil {
+			one.MAC = a.Link.MAC
+		}
+		shown, rows = append(shown, one), append(rows, []string{verb, a.Name, a.Interface, one.addresses()})
+	}
+	return show(c, shown, func(p *page) { p.table(rows, noColumn) })
+}
