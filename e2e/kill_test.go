@@ -16,7 +16,7 @@ import (
 )
 
 func TestAKillAtAnyMomentLeavesNothing(t *testing.T) {
-	inBothModes(t, func(h *rig.Host, config configure) { sweepKills(h, config, 24) })
+	inBothModes(t, func(h *rig.Host, config configure) { sweepKills(h, config, 24, 0) })
 }
 
 // The sweep seldom lands between host-local's making a lease and writing its owner.
@@ -65,7 +65,7 @@ func TestANamespaceThatIsUnmountedDuringDelLeavesNoRule(t *testing.T) {
 // sweepKills kills calls at seeded points spread over their length, until as
 // many kills have landed as it is asked for. Every 24 points cover ADD, DEL and
 // gc, alone and with their children, and each way of going on.
-func sweepKills(h *rig.Host, config configure, kills int) {
+func sweepKills(h *rig.Host, config configure, kills int, seed uint64) {
 	h.Peer("lan", "lan0")
 	h.Network("lan", macvlan("lan0", pool(2)))
 	h.Network("direct", `{"type": "ptp", `+masq+`, `+pool(3)+`}`, firewall, `{"type": "bandwidth", "ingressRate": 8000000, "ingressBurst": 800000}`)
@@ -81,7 +81,7 @@ func sweepKills(h *rig.Host, config configure, kills int) {
 		length[verb] = time.Since(begun)
 		goOn(h, a, "DEL")
 	}
-	random, landed, point := rand.New(rand.NewPCG(1, 2)), 0, 0
+	random, landed, point := rand.New(rand.NewPCG(1, seed)), 0, 0
 	for ; landed < kills; point++ {
 		if point > 2*kills {
 			h.Fatalf("only %d of %d kills landed in a running call", landed, point)
