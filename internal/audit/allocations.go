@@ -54,16 +54,19 @@ func (c *census) add(ctx context.Context, e engine.Engine, key record.Key) error
 	if rec == nil || rec.State != record.Ready {
 		return withFix(err, "stop the allocation")
 	}
+	repair := "run cnimuxctl repair " + key.ContainerID
 	switch verdict := e.Judge(ctx, rec); verdict.Fate {
 	case engine.Dead:
 		return nil
 	case engine.Uncertain:
 		c.unseen++
 		return nil
-	case engine.Displaced:
-		err = errors.New(verdict.Reason)
 	case engine.Alive:
-		err = withFix(e.Fault(rec), "run cnimuxctl repair "+key.ContainerID)
+		err = withFix(e.Fault(rec), repair)
+	case engine.Interrupted:
+		err = withFix(errors.New(verdict.Reason), repair)
+	default:
+		err = errors.New(verdict.Reason)
 	}
 	if !e.Store.Written(key).Equal(written) {
 		return nil // a DEL or a detach has come in between
