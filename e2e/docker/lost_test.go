@@ -39,6 +39,7 @@ func TestWithoutLiveRestoreAStrandedTaskIsRescheduled(t *testing.T) {
 		list := h.Sh("cnimuxctl list")
 		h.Contains(list, alloc.ID[:8], "half-made")
 		h.Lacks(list, "whole")
+		h.Contains(h.Sh("cnimuxctl doctor | tr -s ' '"), "FAIL allocation "+alloc.ID+" Docker restarted")
 
 		s.client.Restart()
 		s.await("the allocation to fail", func() bool {
