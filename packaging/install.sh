@@ -39,6 +39,7 @@ while read -r mode source target; do
 	"$action" "$mode" "$source" "$DESTDIR$target"
 done <<EOF
 755 cnimux                     $CNI_BIN_DIR/cnimux
+755 cnimux-ipam                $CNI_BIN_DIR/cnimux-ipam
 755 cnimuxctl                  $PREFIX/bin/cnimuxctl
 644 completions/cnimuxctl.bash $PREFIX/share/bash-completion/completions/cnimuxctl
 644 completions/cnimuxctl.zsh  $PREFIX/share/zsh/site-functions/_cnimuxctl

@@ -8,11 +8,13 @@ license: Apache-2.0
 maintainer: The cnimux project
 description: |
   CNI plugin that gives a Nomad allocation several networks
-  Includes cnimuxctl, which checks configs and shows and cleans up attachments.
+  Includes cnimux-ipam, which gives addresses that are unique in the cluster, and
+  cnimuxctl, which checks configs and shows and cleans up attachments.
 rpm:
   buildhost: localhost
 contents:
   - {src: cnimux, dst: /opt/cni/bin/cnimux}
+  - {src: cnimux-ipam, dst: /opt/cni/bin/cnimux-ipam}
   - {src: cnimuxctl, dst: /usr/bin/cnimuxctl}
   - {src: completions/cnimuxctl.bash, dst: /usr/share/bash-completion/completions/cnimuxctl}
   - {src: completions/cnimuxctl.zsh, dst: /usr/share/zsh/vendor-completions/_cnimuxctl, packager: deb}

@@ -1,15 +1,16 @@
 # Installing and packaging. install.sh reads DESTDIR, PREFIX and CNI_BIN_DIR,
 # which make passes on from its command line.
 ARCHES := amd64 arm64
+PROGRAMS := $(addprefix bin/,$(notdir $(wildcard plugins/* cmd/*)))
 
 .PHONY: install uninstall dist test-dist lint-workflow
 
 # Built only when out of date, so that `make && sudo make install` needs no Go as root.
-bin/cnimux bin/cnimuxctl &: go.mod go.sum $(shell find cmd internal pkg plugins -type f 2>/dev/null)
+$(PROGRAMS) &: go.mod go.sum $(shell find cmd internal pkg plugins -type f 2>/dev/null)
 	$(MAKE) build
-	@touch bin/cnimux bin/cnimuxctl
+	@touch $(PROGRAMS)
 
-install: bin/cnimux bin/cnimuxctl ## install to /opt/cni/bin and PREFIX (/usr/local), under DESTDIR
+install: $(PROGRAMS) ## install to /opt/cni/bin and PREFIX (/usr/local), under DESTDIR
 	@stage=$$(mktemp -d) && trap 'rm -rf "$$stage"' EXIT && \
 		packaging/stage.sh bin "$$stage" && sh "$$stage/install.sh"
 
@@ -18,7 +19,7 @@ uninstall: ## remove what install put in place
 
 dist: build ## tarballs, .deb and .rpm for amd64 and arm64, in dist/
 	for arch in $(ARCHES); do \
-		GOOS=linux GOARCH=$$arch $(GOBUILD) -o bin/$$arch/ ./plugins/cnimux ./cmd/cnimuxctl || exit; \
+		GOOS=linux GOARCH=$$arch $(GOBUILD) -o bin/$$arch/ ./plugins/... ./cmd/... || exit; \
 	done
 	packaging/dist.sh $(VERSION) $(ARCHES)
 

@@ -1,11 +1,11 @@
 #!/bin/sh
-# stage.sh PROGRAMS FOLDER fills FOLDER with a release: the two programs from
+# stage.sh PROGRAMS FOLDER fills FOLDER with a release: the programs from
 # PROGRAMS, and all that ships beside them. A tarball is this folder; install.sh
 # and nfpm.yaml install from it. Run it from the top of the checkout.
 set -eu
 umask 022
 mkdir -p "$2/completions" "$2/systemd"
-install -m 755 "$1/cnimux" "$1/cnimuxctl" packaging/install.sh "$2"
+install -m 755 "$1"/cnimux* packaging/install.sh "$2"
 install -m 644 LICENSE docs/cnimux.schema.json "$2"
 install -m 644 packaging/systemd/* "$2/systemd"
 for shell in bash zsh fish; do

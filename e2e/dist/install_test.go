@@ -4,9 +4,11 @@ package dist
 
 import (
 	"fmt"
+	"maps"
 	"os"
 	"regexp"
 	"runtime"
+	"slices"
 	"testing"
 
 	"github.com/cnimux/cnimux/e2e/rig"
@@ -21,7 +23,7 @@ const (
 // the host's, so that an installed plugin lands where the runtime looks.
 func bareHost(h *rig.Host) {
 	makeRoot(h)
-	h.Sh("rm %s %s/cnimuxctl; mkdir -p %[3]s/opt; mount --bind /opt %[3]s/opt", plugin, rig.ToolDir, root)
+	h.Sh("rm %s* %s/cnimuxctl; mkdir -p %[3]s/opt; mount --bind /opt %[3]s/opt", plugin, rig.ToolDir, root)
 	for i, name := range []string{"front", "back"} {
 		h.Network(name, fmt.Sprintf(`{"type": "bridge", "bridge": "%s0", "isGateway": true,
 			"ipam": {"type": "host-local", "subnet": "10.1.%d.0/24"}}`, name, i))
@@ -62,6 +64,7 @@ func TestInstalledArtefactRunsTwoNetworks(t *testing.T) {
 				h.Sh("%s", install)
 				cnimuxctl := root + f.prefix + "/bin/cnimuxctl"
 				h.Contains(h.Sh(plugin), version)
+				h.Contains(h.Sh(plugin+"-ipam"), "cnimux-ipam", version)
 				h.Contains(h.Sh("%s version", cnimuxctl), version)
 				runTwoNetworks(h, cnimuxctl)
 				reinstallUnderLoad(h, install)
@@ -97,6 +100,8 @@ func reinstallUnderLoad(h *rig.Host, install string) {
 	before := h.Sh(listing)
 	whole, err := os.Stat(plugin)
 	h.Must(err)
+	sizes, err := executableSizes()
+	h.Must(err)
 	// Held open, so that no later file can get its inode number.
 	old, err := os.Open(plugin)
 	h.Must(err)
@@ -111,7 +116,7 @@ func reinstallUnderLoad(h *rig.Host, install string) {
 	go func() {
 		var torn error
 		for torn == nil && !closed(done) {
-			torn = tornExecutable(whole.Size())
+			torn = tornExecutable(sizes)
 		}
 		watched <- torn
 	}()
@@ -139,19 +144,32 @@ func closed(done chan struct{}) bool {
 	}
 }
 
-// tornExecutable relies on the rig's other plugins being symbolic links.
-func tornExecutable(size int64) error {
+// executableSizes relies on the rig's own plugins being symbolic links.
+func executableSizes() (map[string]int64, error) {
 	entries, err := os.ReadDir(rig.BinDir)
-	if err != nil {
-		return err
-	}
+	sizes := map[string]int64{}
 	for _, entry := range entries {
-		info, err := entry.Info()
-		if err == nil && info.Mode().IsRegular() && info.Mode()&0o111 != 0 && info.Size() != size {
-			return fmt.Errorf("%s was executable at %d of %d bytes", info.Name(), info.Size(), size)
+		if info, err := entry.Info(); err == nil && info.Mode().IsRegular() && info.Mode()&0o111 != 0 {
+			sizes[info.Name()] = info.Size()
 		}
 	}
-	_, err = os.Stat(plugin)
+	return sizes, err
+}
+
+func tornExecutable(whole map[string]int64) error {
+	sizes, err := executableSizes()
+	for name, size := range sizes {
+		// A package manager finishes a file under another name.
+		if !slices.Contains(slices.Collect(maps.Values(whole)), size) {
+			return fmt.Errorf("%s was executable at %d bytes; the whole ones are %v", name, size, whole)
+		}
+	}
+	// A listing may pass over a name that is being replaced.
+	for name := range whole {
+		if _, missing := os.Stat(rig.BinDir + "/" + name); missing != nil {
+			return missing
+		}
+	}
 	return err
 }
 

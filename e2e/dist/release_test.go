@@ -77,6 +77,7 @@ func installed(h *rig.Host) string {
 func checkRelease(h *rig.Host, f format, arch string) {
 	h.Helper()
 	h.Equal("files", installed(h), strings.ReplaceAll(`/opt/cni/bin/cnimux 755
+/opt/cni/bin/cnimux-ipam 755
 @/bin/cnimuxctl 755
 @/lib/systemd/system/cnimux-gc.service 644
 @/lib/systemd/system/cnimux-gc.timer 644
@@ -88,6 +89,7 @@ func checkRelease(h *rig.Host, f format, arch string) {
 
 	prefix := root + f.prefix
 	checkProgram(h, root+"/opt/cni/bin/cnimux", "/plugins/cnimux", arch)
+	checkProgram(h, root+"/opt/cni/bin/cnimux-ipam", "/plugins/cnimux-ipam", arch)
 	checkProgram(h, prefix+"/bin/cnimuxctl", "/cmd/cnimuxctl", arch)
 	h.Contains(h.Read(prefix+"/lib/systemd/system/cnimux-gc.service"), "\nExecStart="+f.prefix+"/bin/cnimuxctl gc\n")
 	h.Contains(h.Read(prefix+"/share/cnimux/cnimux.schema.json"), `"$schema"`)
