@@ -11,10 +11,11 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cnimux/cnimux/e2e/cluster"
 	"github.com/cnimux/cnimux/e2e/rig"
 )
 
-func TestMain(m *testing.M) { rig.Main(m) }
+func TestMain(m *testing.M) { rig.Main(m, "program nomad "+cluster.Current) }
 
 // bench is a host whose /var/lib/cni and network files are on a real disk, as
 // syncing a record costs nothing on the tmpfs that tests get.

@@ -27,15 +27,23 @@ func (c call) command(verb string, ns *rig.Namespace) *exec.Cmd {
 	return cmd
 }
 
+// chained, in a call's config, stands for the result of the last ADD before it.
+const chained = `"prevResult": "chained"`
+
 // sample is one round's times, in milliseconds.
 type sample struct{ add, both float64 }
 
 func (c contender) once(h *rig.Host) sample {
 	ns := h.Namespace("alloc")
 	defer ns.Remove()
+	prev := "null"
 	run := func(verb string, one call) {
-		if out, err := one.command(verb, ns).Output(); err != nil {
+		one.config = strings.Replace(one.config, chained, `"prevResult": `+prev, 1)
+		out, err := one.command(verb, ns).Output()
+		if err != nil {
 			h.Fatalf("%s by %s: %v: %s", verb, one.binary, err, out)
+		} else if verb == "ADD" {
+			prev = string(out)
 		}
 	}
 	time.Sleep(30 * time.Millisecond) // the kernel is still freeing the last namespace
@@ -50,14 +58,19 @@ func (c contender) once(h *rig.Host) sample {
 	return sample{add.Seconds() * 1000, time.Since(begun).Seconds() * 1000}
 }
 
+// rounds returns how many rounds ROUNDS asks for, else the usual number.
+func rounds(usual int) int {
+	if n, err := strconv.Atoi(os.Getenv("ROUNDS")); err == nil && n > 0 {
+		return n
+	}
+	return usual
+}
+
 // race runs the contenders in turn, starting each round with another, after
 // one round that warms caches and makes the bridges.
-func race(h *rig.Host, rounds int, contenders ...contender) [][]sample {
-	if n, err := strconv.Atoi(os.Getenv("ROUNDS")); err == nil && n > 0 {
-		rounds = n
-	}
+func race(h *rig.Host, usual int, contenders ...contender) [][]sample {
 	samples := make([][]sample, len(contenders))
-	for round := range rounds + 1 {
+	for round := range rounds(usual) + 1 {
 		for turn := range contenders {
 			i := (round + turn) % len(contenders)
 			if s := contenders[i].once(h); round > 0 {

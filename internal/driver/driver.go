@@ -11,10 +11,10 @@ import (
 
 // Chain is an attachment's plugins, as a driver runs them.
 type Chain interface {
-	// Len returns how many plugins there are.
-	Len() int
 	// Add runs plugin k's ADD. Amend, unless it is nil, may change the call first.
 	Add(ctx context.Context, k int, amend func(*delegate.Call) error) error
+	// AddFrom runs the ADD of plugin k and of all after it.
+	AddFrom(ctx context.Context, k int) error
 }
 
 // Driver is all that is special to one attachment's network.
@@ -49,14 +49,7 @@ type Plain struct{}
 func (Plain) Traits() Traits { return Traits{} }
 
 // Attach runs the plugins as they are.
-func (Plain) Attach(ctx context.Context, chain Chain) error {
-	for k := range chain.Len() {
-		if err := chain.Add(ctx, k, nil); err != nil {
-			return err
-		}
-	}
-	return nil
-}
+func (Plain) Attach(ctx context.Context, chain Chain) error { return chain.AddFrom(ctx, 0) }
 
 // Checkable finds no obstacle.
 func (Plain) Checkable(context.Context) error { return nil }

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -52,34 +53,56 @@ type chain struct {
 	taken []string
 }
 
-func (c chain) Len() int { return len(c.Plugins) }
-
-// Add runs one plugin. The record gets the result so far first, since some
-// plugins cannot undo their work without it.
 func (c chain) Add(ctx context.Context, k int, amend func(*delegate.Call) error) error {
-	call, err := c.call("ADD", k)
-	if err == nil && amend != nil {
-		err = amend(&call)
+	return c.addRun(ctx, []int{k}, amend)
+}
+
+func (c chain) AddFrom(ctx context.Context, k int) error {
+	for _, run := range stages(c.Network.Plugins, k) {
+		if err := c.addRun(ctx, run, nil); err != nil {
+			return err
+		}
 	}
-	if err != nil {
-		return err
+	return nil
+}
+
+// addRun runs some plugins side by side, most often one. The record gets the
+// result so far first, since some plugins cannot undo their work without it.
+func (c chain) addRun(ctx context.Context, run []int, amend func(*delegate.Call) error) (err error) {
+	calls, results := make([]delegate.Call, len(run)), make([]*types100.Result, len(run))
+	for i, k := range run {
+		if calls[i], err = c.call("ADD", k); err == nil && amend != nil {
+			err = amend(&calls[i])
+		}
+		if err != nil {
+			return err
+		}
+		c.Plugins[k] = record.Started
 	}
-	c.Plugins[k] = record.Started
 	if err = c.note(); err != nil {
 		return err
 	}
-	r, err := c.al.runner.Run(ctx, call)
-	if err != nil {
-		if !delegate.Unfinished(err) {
+	errs := sideBySide(run, func(i, _ int) (err error) {
+		results[i], err = c.al.runner.Run(ctx, calls[i])
+		return err
+	})
+	for i, k := range run {
+		if errs[i] == nil {
+			errs[i] = c.accept(k, results[i])
+		} else if !delegate.Unfinished(errs[i]) {
 			c.Plugins[k] = record.Refused
 		}
+	}
+	return cmp.Or(errs...)
+}
+
+// accept takes in the result of plugin k.
+func (c chain) accept(k int, r *types100.Result) error {
+	if err := c.adopt(k, r); err != nil {
 		return err
 	}
-	if err = c.adopt(k, r); err != nil {
-		return err
-	}
-	if err = c.setResult(result.Follow(c.Result, c.al.ns.ID.Path, result.Part{Interface: c.Interface, Result: r})); err != nil {
-		return fmt.Errorf("plugin %s: %w", call.Plugin.Type, err)
+	if err := c.setResult(result.Follow(c.Result, c.al.ns.ID.Path, result.Part{Interface: c.Interface, Result: r})); err != nil {
+		return fmt.Errorf("plugin %s: %w", c.Network.Plugins[k].Type, err)
 	}
 	c.Plugins[k] = record.Added
 	return nil

@@ -29,6 +29,7 @@ type attachment struct {
 	told       plan.Attachment // what its plugins are told: the plan, or in a repair what it had
 	driver     driver.Driver
 	resultSize int
+	dropped    bool // this call has deleted its link, which its plugins can do without
 }
 
 func (al *allocation) newAttachment(recorded *record.Attachment) *attachment {

@@ -294,3 +294,22 @@ func TestRepairChoosesTheGentlestRemedy(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyIndependentPluginsRunSideBySide(t *testing.T) {
+	for chain, want := range map[string]string{ // ADD; DEL; DEL while the address is held
+		"bridge firewall portmap":        "[[0] [1 2]] [[1 2] [0]] [[0 1 2]]",
+		"bridge firewall portmap other":  "[[0] [1 2] [3]] [[3] [1 2] [0]] [[3] [0 1 2]]",
+		"bridge other firewall":          "[[0] [1] [2]] [[2] [1] [0]] [[2] [1] [0]]",
+		"bridge firewall tuning portmap": "[[0] [1] [2] [3]] [[3] [2] [1] [0]] [[3] [2] [0 1]]",
+		"bridge portmap portmap":         "[[0] [1] [2]] [[2] [1] [0]] [[2] [0 1]]",
+		"firewall portmap":               "[[0] [1]] [[1] [0]] [[0 1]]",
+	} {
+		var plugins []config.Plugin
+		for name := range strings.FieldsSeq(chain) {
+			plugins = append(plugins, pluginOf(t, name, ""))
+		}
+		if got := fmt.Sprint(stages(plugins, 0), delStages(plugins, false), delStages(plugins, true)); got != want {
+			t.Errorf("%s: got %s, want %s", chain, got, want)
+		}
+	}
+}

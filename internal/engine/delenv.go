@@ -21,7 +21,6 @@ import (
 // they delete. So placeholders replace an address, link or namespace that is gone.
 type delEnv struct {
 	ns          *sandbox.Sandbox // nil for none
-	path        string           // "" for none: plugins fail on a path that is a plain file
 	link        string
 	prev        *types100.Result
 	late        bool // the link was gone, so its addresses may have a new owner
@@ -34,24 +33,26 @@ func (a *attachment) prepareDel(ctx context.Context) *delEnv {
 	env := &delEnv{link: a.Interface, prev: a.Result, log: a.al.Log}
 	var present *sandbox.Link
 	if ns := a.al.ns; ns != nil && !a.Foreign {
-		env.ns, env.path = ns, ns.ID.Path
+		env.ns = ns
 		if a.Renamed != nil && !ns.Has(a.Interface) && ns.Has(a.Renamed.From) {
 			env.link = a.Renamed.From
 		}
 		present, _ = ns.Link(env.link) // if it cannot be read, the plugins will say so
 	}
-	env.late = present == nil || a.Plugins[0] == record.Deleted
+	env.late = present == nil && !a.dropped || a.Plugins[0] == record.Deleted
 	if a.Link == nil || a.al.rec.Namespace.Rebooted() || a.Any(record.Unknown) {
 		a.recoverAddresses(present, a.sweep(ctx))
 	}
 	if a.Link == nil {
 		return env
 	}
-	if err := env.restore(a.Link, present); err != nil {
-		a.al.Log.Warn("plugins may leave rules behind", "error", err)
+	if !a.dropped {
+		if err := env.restore(a.Link, present); err != nil {
+			a.al.Log.Warn("plugins may leave rules behind", "error", err)
+		}
 	}
 	if env.prev == nil {
-		env.prev = resultOf(a.Interface, env.path, a.Link.Addresses)
+		env.prev = resultOf(a.Interface, env.path(), a.Link.Addresses)
 	}
 	if a.al.rec.Namespace.Rebooted() {
 		env.prev = nil // its rules went with the reboot, and any for its addresses are someone else's
@@ -143,7 +144,7 @@ func (env *delEnv) restore(recorded, present *sandbox.Link) (err error) {
 		if env.ns, err = sandbox.Throwaway(); err != nil {
 			return err
 		}
-		env.path, env.throwaway = env.ns.ID.Path, true
+		env.throwaway = true
 	}
 	if env.placeholder = present == nil; env.placeholder {
 		if err = env.ns.AddPlaceholder(env.link); err != nil {
@@ -164,14 +165,16 @@ func (env *delEnv) withhold(addresses []netip.Addr) {
 	env.prev = &rest
 }
 
-// lostPath reports whether the namespace has just been unmounted, as Docker does
-// when it stops. If so, it moves on to a path that lasts.
-func (env *delEnv) lostPath() bool {
-	if env.ns == nil || env.path == env.ns.HeldPath() || env.ns.Mounted() {
-		return false
+// path leads plugins to the namespace, even once it has been unmounted, as Docker
+// does when it stops. It is empty if there is none: plugins fail on a plain file.
+func (env *delEnv) path() string {
+	switch {
+	case env.ns == nil:
+		return ""
+	case env.ns.Mounted():
+		return env.ns.ID.Path
 	}
-	env.path = env.ns.HeldPath()
-	return true
+	return env.ns.HeldPath()
 }
 
 func (env *delEnv) rename(to string) {

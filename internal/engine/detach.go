@@ -33,35 +33,47 @@ func (a *attachment) Detach(ctx context.Context, how teardown) error {
 	env := a.prepareDel(ctx)
 	defer env.close()
 	var errs []error
-	for k, plugin := range slices.Backward(a.Network.Plugins) {
-		if a.Plugins[k] == record.Deleted {
-			continue
-		}
-		if a.Renamed != nil && k == a.Renamed.Plugin {
-			env.rename(a.Renamed.From)
-		}
-		if err := a.delPlugin(ctx, k, env, how); err != nil {
-			errs = append(errs, fmt.Errorf("%s: %w", a, err))
-			continue
-		}
-		a.Plugins[k] = record.Deleted
-		if how.repeat && quirks.UsesNomad(plugin) {
-			a.Plugins[k] = record.NotRun // if no ADD follows after all, a real DEL must
-		}
-		a.al.tolerate(a.note())
+	runs := delStages(a.Network.Plugins, a.driver.Traits().OtherPool != "")
+	if env.late {
+		runs = oneByOne(len(a.Plugins))
 	}
-	if errs == nil {
+	for i, run := range runs {
+		limit := pluginShare(a.al.rec.Timeout, time.Until(how.by), len(runs)-1-i)
+		errs = append(errs, a.delRun(ctx, run, limit, env, how))
+	}
+	err := cniproto.Join(errs...)
+	if err == nil {
 		_ = env.discard() // every plugin is done with it
 	}
+	return err
+}
+
+// delRun runs the DEL of some plugins side by side, most often one.
+func (a *attachment) delRun(ctx context.Context, run []int, limit time.Duration, env *delEnv, how teardown) error {
+	run = slices.DeleteFunc(run, func(k int) bool { return a.Plugins[k] == record.Deleted })
+	if len(run) == 0 {
+		return nil
+	}
+	if a.Renamed != nil && slices.Contains(run, a.Renamed.Plugin) {
+		env.rename(a.Renamed.From)
+	}
+	limited, cancel := wait.Within(ctx, limit)
+	defer cancel()
+	errs := sideBySide(run, func(_, k int) error { return a.sendDel(limited, k, env, how) })
+	for i, k := range run {
+		if errs[i] = a.concludeDel(ctx, k, errs[i], env); errs[i] != nil {
+			errs[i] = fmt.Errorf("%s: %w", a, errs[i])
+		} else if a.Plugins[k] = record.Deleted; how.repeat && quirks.UsesNomad(a.Network.Plugins[k]) {
+			a.Plugins[k] = record.NotRun // if no ADD follows after all, a real DEL must
+		}
+	}
+	a.al.tolerate(a.note())
 	return cniproto.Join(errs...)
 }
 
-// delPlugin runs one DEL. The first plugin's also stands for what the engine
-// and the driver made around the chain.
-func (a *attachment) delPlugin(ctx context.Context, k int, env *delEnv, how teardown) error {
-	limited, cancel := wait.Within(ctx, pluginShare(a.al.rec.Timeout, time.Until(how.by), k))
-	defer cancel()
-	err := a.sendDel(limited, k, env, how)
+// concludeDel says whether a plugin is done with. The first one's DEL also stands
+// for what the engine and the driver made around the chain.
+func (a *attachment) concludeDel(ctx context.Context, k int, err error, env *delEnv) error {
 	if err != nil && holdsNothing(a.Plugins[k], a.Network.Plugins[k], err) && (k > 0 || env.discard() == nil) {
 		a.al.Log.Info("ignoring a failed DEL of a plugin that made nothing", "network", a.Name, "error", err)
 		err = nil
@@ -88,11 +100,11 @@ func (a *attachment) sendDel(ctx context.Context, k int, env *delEnv, how teardo
 		defer unlock()
 		env.withhold(a.reassigned())
 	}
-	call.Netns, call.Prev = env.path, env.prev
+	call.Netns, call.Prev = env.path(), env.prev
 	_, err = a.al.runner.Run(ctx, call)
-	if env.lostPath() {
+	if now := env.path(); now != call.Netns {
 		// A plugin that finds no namespace reports success, and leaves its masquerade rules.
-		call.Netns = env.path
+		call.Netns = now
 		_, err = a.al.runner.Run(ctx, call)
 	}
 	if err != nil && env.placeholder && !call.Plugin.Masquerades && !delegate.Inconclusive(err) {

@@ -134,6 +134,8 @@ func (op *Operation) Succeed(ctx context.Context, earlier, next *record.Record, 
 // Repeats, unless it is nil, says which will be made again. The error is about no attachment.
 func (al *allocation) detachAll(ctx context.Context, by time.Time, repeats func(*attachment) bool) ([]failure, error) {
 	al.tolerate(al.rec.Enter(record.Deleting))
+	freed := al.dropLinks()
+	defer freed()
 	// Giving a link its own name back needs that name to be free again.
 	renamed := slices.ContainsFunc(al.attachments, func(a *attachment) bool { return a.Renamed != nil })
 	patience := headStart(time.Until(by), len(al.attachments))

@@ -54,6 +54,8 @@ type Traits struct {
 	SoundCheckSince string
 	// RulesByAddress: its DEL removes the rules for an address, whoever has that address now.
 	RulesByAddress bool
+	// Independent: it passes its prevResult on as it is, and makes only rules of its own on the host.
+	Independent bool
 	// IPTables: it makes rules with iptables, unless its "backend" names another.
 	IPTables bool
 
@@ -84,8 +86,8 @@ var table = map[string]Traits{
 	Cilium:     {BringsDefault: true},
 
 	Bandwidth: {Once: true},
-	Firewall:  {IPTables: true, RulesByAddress: true},
-	PortMap:   {IPTables: true, SoundCheckSince: "1.1.0"}, // before, it demands IPv6 rules of an IPv4 attachment
+	Firewall:  {IPTables: true, Independent: true, RulesByAddress: true},
+	PortMap:   {IPTables: true, Independent: true, SoundCheckSince: "1.1.0"}, // before, it demands IPv6 rules of an IPv4 attachment
 	Tuning:    {ChecksLink: true},
 
 	HostLocal:   {IPAM: true, Exclusive: true},
@@ -153,6 +155,15 @@ func ThroughHost(network config.Network) bool {
 // Masquerades reports whether a reference plugin makes masquerade rules, with either backend.
 func Masquerades(plugin config.Plugin) bool {
 	return (plugin.Type == Bridge || plugin.Type == PTP) && routingOf(plugin).IPMasq
+}
+
+// LinkIsDisposable reports whether a network's interface may be deleted before its
+// plugins' DEL: it is virtual, and none of them needs it to release a lease or a rule.
+func LinkIsDisposable(network config.Network) bool {
+	first, ipam := network.Plugins[0], Of(network.Plugins[0].IPAM)
+	needsLink := func(plugin config.Plugin) bool { return !Of(plugin.Type).Independent }
+	return Of(first.Type).LinkKind != "" && !Masquerades(first) && (first.IPAM == "" || ipam.IPAM && !ipam.Daemon) &&
+		!slices.ContainsFunc(network.Plugins[1:], needsLink)
 }
 
 // HostLinks returns the host's links that a plugin's settings attach to.

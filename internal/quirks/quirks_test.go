@@ -48,3 +48,23 @@ func TestFixes(t *testing.T) {
 		}
 	}
 }
+
+func TestWhichLinksMayGoBeforeTheirPlugins(t *testing.T) {
+	for chain, want := range map[string]bool{
+		`{"type": "bridge", "ipam": {"type": "host-local"}}, {"type": "firewall"}, {"type": "portmap"}`: true,
+		`{"type": "macvlan"}`:                                          true,
+		`{"type": "bridge", "ipMasq": true}`:                           false,
+		`{"type": "ptp", "ipMasq": true, "ipMasqBackend": "nftables"}`: false,
+		`{"type": "macvlan", "ipam": {"type": "dhcp"}}`:                false,
+		`{"type": "macvlan", "ipam": {"type": "unknown"}}`:             false,
+		`{"type": "macvlan"}, {"type": "tuning"}`:                      false,
+		`{"type": "macvlan"}, {"type": "unknown"}`:                     false,
+		`{"type": "host-device"}`:                                      false,
+		`{"type": "unknown"}`:                                          false,
+	} {
+		var network config.Network
+		if err := json.Unmarshal([]byte("["+chain+"]"), &network.Plugins); err != nil || LinkIsDisposable(network) != want {
+			t.Errorf("%s: want %v (%v)", chain, want, err)
+		}
+	}
+}

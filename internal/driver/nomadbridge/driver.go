@@ -1,6 +1,7 @@
 package nomadbridge
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 
@@ -39,18 +40,17 @@ func (d Driver) Attach(ctx context.Context, chain driver.Chain) error {
 		return err
 	}
 	defer func() { lock.Unlock() }()
-	if err = d.RestoreHostRules(ctx); err != nil {
-		return err
-	}
+	admitted := make(chan error, 1)
+	go func() { admitted <- d.RestoreHostRules(ctx) }()
 	if held, _ := host.Addresses(d.bridge()); len(held) > 0 {
 		lock.Unlock()
 		lock = nil
 	}
 	err = chain.Add(ctx, 0, func(call *delegate.Call) error { return d.reserve(ctx, call) })
-	for k := 1; k < chain.Len() && err == nil; k++ {
-		err = chain.Add(ctx, k, nil)
+	if err = cmp.Or(err, <-admitted); err != nil {
+		return err
 	}
-	return err
+	return chain.AddFrom(ctx, 1)
 }
 
 func (d Driver) bridge() string { return quirks.BridgeOf(d.Attachment.Network.Plugins[0]) }
