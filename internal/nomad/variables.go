@@ -73,7 +73,7 @@ type doubtful struct{ error }
 func (d doubtful) Unwrap() []error { return []error{d.error, ErrMayHaveLanded} }
 
 // Limits of Nomad's, which its older versions report like an outage.
-var validPath = regexp.MustCompile(`^[A-Za-z0-9_~/-]{1,128}$`)
+var validPath = regexp.MustCompile(`^[A-Za-z0-9_~/-]+$`) // a counted repeat would take every plugin half a millisecond to compile
 
 // MaxItemsSize is how many bytes the keys and values of a variable may have together.
 const MaxItemsSize = 64 << 10
@@ -195,7 +195,7 @@ func (v Variables) query(ctx context.Context) *api.QueryOptions {
 
 // request makes one request about a path, which the server may hold for as long as blocks.
 func (v Variables) request(ctx context.Context, verb, path string, blocks time.Duration, send func(context.Context) error) error {
-	if !validPath.MatchString(path) {
+	if len(path) > 128 || !validPath.MatchString(path) {
 		return fmt.Errorf(`%.140q cannot be the path of a variable; Nomad takes up to 128 letters, digits, "-", "_", "~" and "/"`, path)
 	}
 	patience, cancel := context.WithTimeout(ctx, v.patience)
