@@ -77,7 +77,9 @@ func sweepKills(h *rig.Host, config configure, kills int, seed uint64) {
 		a := h.Allocation("timed", settings)
 		call := callToKill(a, verb)
 		begun := time.Now()
-		h.Must(call.Run())
+		if out, err := call.CombinedOutput(); err != nil {
+			h.Fatalf("%s: %v: %s", verb, err, out)
+		}
 		length[verb] = time.Since(begun)
 		goOn(h, a, "DEL")
 	}
