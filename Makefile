@@ -5,7 +5,7 @@ GOBUILD := CGO_ENABLED=0 go build -trimpath -ldflags '$(LDFLAGS)'
 GOTEST := go test -count=1
 TAGS := nomad,docker,ipam,cilium,vm,soak,dist,bench
 
-.PHONY: build demo test test-unit test-race test-soak test-nomad test-docker test-ipam test-cilium test-vm fuzz bench lint clean help
+.PHONY: build demo test test-unit test-race test-kills test-soak test-nomad test-docker test-ipam test-cilium test-vm fuzz bench lint clean help
 
 build: ## build the plugins and commands into bin/
 	$(GOBUILD) -o bin/ ./plugins/... ./cmd/...
@@ -21,10 +21,13 @@ test-unit: ## only the tests that need no root and no fixture
 
 test-race: ## the routing and fault tests again, under the race detector
 	$(GOTEST) -race ./internal/... ./pkg/...
-	CNIMUX_RACE=1 $(GOTEST) -timeout 20m -skip 'Demo|Hundred|Memory' ./e2e
+	CNIMUX_RACE=1 $(GOTEST) -timeout 20m -skip 'Demo|Hundred|Memory|Fifty|KillAtAny' ./e2e
 
-test-soak: ## kill ADD and DEL at 200 points
-	$(GOTEST) -timeout 30m -tags soak -run Soak ./e2e
+test-soak: test-kills ## that, and 10,000 lease operations under faults
+	$(GOTEST) -timeout 30m -tags ipam,soak -run Soak ./e2e/ipam
+
+test-kills: ## kill ADD, DEL and gc 1,000 times, or KILLS
+	$(GOTEST) -timeout 60m -tags soak -run Soak ./e2e
 
 test-nomad: ## real Nomad 1.11.3 and 1.6.3, and Consul
 	$(GOTEST) -timeout 30m -tags nomad ./e2e/nomad
@@ -51,10 +54,12 @@ fuzz: ## fuzz each parser at random for FUZZTIME; make test has a seeded run
 
 bench: ## time cnimux against calling its children directly; PEER=path adds another meta-plugin
 	CNIMUX_PEER=$(PEER) $(GOTEST) -timeout 60m -tags bench -parallel 1 -run '(?i)$(ONLY)' -v ./e2e/bench
+	$(GOTEST) -timeout 60m -tags $(TAGS) -parallel 1 -run '(?i)Bench.*($(ONLY))' -v ./e2e/ipam
 
-lint: ## go vet and golangci-lint
+lint: ## go vet, golangci-lint and apidiff
 	go vet -tags $(TAGS) ./...
 	"$$(e2e/fixture program golangci-lint 2.12.2)/golangci-lint" run --build-tags $(TAGS)
+	e2e/apidiff
 
 clean: ## remove what the build made
 	rm -rf bin dist

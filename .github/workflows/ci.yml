@@ -14,16 +14,17 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, demo, test, test-race, test-soak, test-nomad, test-vm, test-dist]
+        target: [lint, demo, test, test-race, test-kills, test-nomad, test-docker, test-ipam, test-vm, test-dist]
     runs-on: ubuntu-latest
     timeout-minutes: 60
     # The fixtures install Debian's packages, and the tests make namespaces and mounts.
     container:
       image: golang:1.26-bookworm
-      options: --privileged
+      options: --privileged --cgroupns=host
     env:
       CNIMUX_CACHE: /var/cache/cnimux
       GOTOOLCHAIN: auto
+      KILLS: 100
     steps:
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory '*'
