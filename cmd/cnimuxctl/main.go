@@ -152,7 +152,7 @@ func flagsFirst(app *cli.App, args []string) []string {
 		switch arg := args[i]; {
 		case arg == "--":
 			words, i = append(words, args[i+1:]...), len(args)
-		case !strings.HasPrefix(arg, "-"):
+		case !strings.HasPrefix(arg, "-"), arg == "-":
 			words = append(words, arg)
 		case !takesValue(app.Commands, strings.TrimLeft(arg, "-")):
 			flags = append(flags, arg)
