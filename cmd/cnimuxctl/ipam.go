@@ -16,7 +16,9 @@ import (
 func ipamCommand() *cli.Command {
 	pool := func() cli.Flag { return &cli.StringFlag{Name: "pool", Usage: "look only at the pool `NAME`"} }
 	dryRun := func() cli.Flag { return switchFlag("dry-run", "change nothing") }
-	grace := &cli.DurationFlag{Name: "grace", Usage: "leave an allocation that finished less than `TIME` ago", Value: ipam.DefaultGrace}
+	grace := &cli.DurationFlag{
+		Name: "grace", Usage: "leave an allocation that finished less than `TIME` ago", Value: ipam.DefaultGrace,
+	}
 	return &cli.Command{
 		Name:        "ipam",
 		Usage:       "see and tidy the cluster's addresses",
@@ -68,7 +70,9 @@ func surveying(action func(*cli.Context, ipam.Survey) error) cli.ActionFunc {
 			return err
 		}
 		defer client.Close()
-		return action(c, ipam.Survey{Client: client, Pool: c.String("pool"), DryRun: c.Bool("dry-run"), Progress: progressBar("leases")})
+		return action(c, ipam.Survey{
+			Client: client, Pool: c.String("pool"), DryRun: c.Bool("dry-run"), Progress: progressBar("leases"),
+		})
 	}
 }
 
@@ -112,7 +116,8 @@ func (p *page) uses(uses []ipam.Use) {
 	}
 	rows := [][]string{{"POOL", "RANGES", "LEASED", "OF", "FULL"}}
 	for _, u := range uses {
-		rows = append(rows, []string{u.Pool, text.Line(u.Ranges, 100), fmt.Sprint(u.Leased), u.Size.String(), fmt.Sprintf("%d%%", int(100*u.Share()))})
+		full := fmt.Sprintf("%d%%", int(100*u.Share()))
+		rows = append(rows, []string{u.Pool, text.Line(u.Ranges, 100), fmt.Sprint(u.Leased), u.Size.String(), full})
 	}
 	p.table(rows, noColumn)
 }
@@ -183,7 +188,8 @@ func importLeases(c *cli.Context) error {
 		return err
 	}
 	if n := len(slices.DeleteFunc(slices.Clone(report), func(a ipam.Adoption) bool { return a.Outcome != ipam.Failed })); n > 0 {
-		err = cmp.Or(err, fmt.Errorf("%s could not be imported; where two have one address, replace one with nomad alloc stop", count(n, "attachment")))
+		err = cmp.Or(err, fmt.Errorf("%s could not be imported; where two have one address, replace one with nomad alloc stop",
+			count(n, "attachment")))
 	}
 	return partly(show(c, report, func(p *page) {
 		var rows [][]string

@@ -41,7 +41,9 @@ func setup(c *cli.Context) error {
 			rows = append(rows, []string{step.Action, step.Kind, step.Name})
 		}
 		p.table(rows, noColumn)
-		needsToken := slices.ContainsFunc(steps, func(s nomad.Step) bool { return s.Name == nomad.NodePolicy && s.Action == nomad.Create })
+		needsToken := slices.ContainsFunc(steps, func(s nomad.Step) bool {
+			return s.Name == nomad.NodePolicy && s.Action == nomad.Create
+		})
 		if c.Bool("dry-run") {
 			p.line("nothing was changed")
 		} else if needsToken {

@@ -129,31 +129,30 @@ func (s *site) givesDistinctAddresses() {
 	h.Contains(strings.Join(strings.Fields(s.nodes[1].Sh("cnimuxctl ipam list")), " "),
 		"running "+allocs[0].ID[:8]+" default/many "+allocs[0].Node, "storage 10.20.0.1-10.20.0.254 30 253 11%", "30 18446744073709551614 0%")
 	h.Contains(s.nodes[2].Sh("cnimuxctl doctor"), "30 of 253 leased")
+	onTerminal := s.nodes[0].Sh("TERM=xterm SHELL=/bin/sh script -qec 'cnimuxctl ipam gc --dry-run' /dev/null </dev/null")
+	h.Contains(onTerminal, "leases [###############               ] 30/60", "nothing to free")
 	h.Equal("collected", s.ctl("ipam gc --grace 0s --json"), "[]")
 	allocs[0].Job.Stop()
 	s.awaitLeases("storage")
 }
 
-func asking(address string) string {
-	return fmt.Sprintf("meta = { \"cnimux.networks\" = %q }", `[{"name": "storage", "ips": ["`+address+`/24"]}]`)
-}
-
 func (s *site) keepsARequestUnique() {
 	h := s.h
 	const address = "10.20.0.77"
+	asking := fmt.Sprintf(`meta = { "cnimux.networks" = %q }`, `[{"name": "storage", "ips": ["`+address+`/24"]}]`)
 	s.Nomad("namespace apply secret")
-	holder := s.Run(job("payroll", "storage", 1, asking(address), pinned(s.nodes[0])), "-namespace secret")
+	holder := s.Run(job("payroll", "storage", 1, asking, pinned(s.nodes[0])), "-namespace secret")
 	link := holder.Links()[len(holder.Links())-1]
 	h.Equal("address", holder.Addresses(link)[0], address)
 
-	stranger := s.Submit(job("stranger", "storage", 1, asking(address), pinned(s.nodes[1])))
-	colleague := s.Submit(job("colleague", "storage", 1, asking(address), pinned(s.nodes[2])), "-namespace secret")
+	stranger := s.Submit(job("stranger", "storage", 1, asking, pinned(s.nodes[1])))
+	colleague := s.Submit(job("colleague", "storage", 1, asking, pinned(s.nodes[2])), "-namespace secret")
 	events := stranger.Failed().Events()
 	h.Contains(events, address+" is held by allocation "+holder.ID)
 	h.Lacks(events, "payroll", "secret", holder.Node)
 	h.Contains(colleague.Failed().Events(), holder.ID+` (job "payroll" on node1)`)
 
-	s.Submit(job("payroll", "storage", 1, asking(address), pinned(s.nodes[1])), "-namespace secret")
+	s.Submit(job("payroll", "storage", 1, asking, pinned(s.nodes[1])), "-namespace secret")
 	moved := s.successor(holder)
 	h.Equal("address after a move", moved.Addresses(link)[0], address)
 	moved.Job.Stop()
@@ -173,6 +172,9 @@ func (s *site) freesOnlyOnProof() {
 	s.fails(s.tryCtl("ipam release %s", byHand))(released.ID, "may be running", "--force")
 	s.fails(s.tryCtl("ipam release 10.2.9.9"))("is not leased")
 	s.fails(s.tryCtl("ipam relase"))(`did you mean "release"?`)
+	h.Contains(s.ctl("ipam"), "list", "release", "import")
+	h.Contains(s.ctl("ipam gc --help"), "Examples:", "--grace", "--json")
+	h.Contains(h.Sh("cnimuxctl ipam --generate-bash-completion"), "release")
 
 	forgotten.Job.Stop()
 	h.Eventually("Nomad to forget", cluster.Patience, func() error {

@@ -3,6 +3,7 @@
 package ipam
 
 import (
+	"cmp"
 	"fmt"
 	"net"
 	"regexp"
@@ -52,7 +53,7 @@ func (s *site) await(namespace, jobID, name string, wanted func(*api.AllocationL
 				return nil
 			}
 		}
-		return fmt.Errorf("%v\n%s", err, seen)
+		return cmp.Or(err, fmt.Errorf("the job has:\n%s", seen))
 	})
 	return found
 }

@@ -315,8 +315,8 @@ func (a *adder) full(set rangeSet, answered int) error {
 	if answered > 0 {
 		why = fmt.Sprintf("are leased, but for %d that other machines on the link answer for", answered)
 	}
-	return tryAgain(fmt.Sprintf("pool %q is full: all %d addresses in %s %s; widen the range, or see cnimuxctl ipam list and cnimuxctl ipam gc",
-		a.cfg.Pool, set.usable.size(), set.bounds, why))
+	return tryAgain(fmt.Sprintf("pool %q is full: all %d addresses in %s %s; "+
+		"widen the range, or see cnimuxctl ipam list and cnimuxctl ipam gc", a.cfg.Pool, set.usable.size(), set.bounds, why))
 }
 
 // claim writes a lease in place of the one given, which is nil for none.
@@ -336,7 +336,8 @@ func (a *adder) claim(ctx context.Context, set rangeSet, address netip.Addr, old
 		l.index = old.index
 	}
 	written, err := a.cluster.store.Put(ctx, leasePath(n.Pool, address), l.index, l.items())
-	if conflict, ok := errors.AsType[*nomad.Conflict](err); ok && conflict.Current != nil && leaseOf(conflict.Current).Claim == n.Claim {
+	conflict, _ := errors.AsType[*nomad.Conflict](err)
+	if conflict != nil && conflict.Current != nil && leaseOf(conflict.Current).Claim == n.Claim {
 		return nil // an agent sent it twice
 	}
 	unanswered := errors.Is(err, nomad.ErrMayHaveLanded) || err == nil && written.Resent

@@ -125,7 +125,8 @@ func check(_ context.Context, r *cniproto.Request) error {
 	n, err := ledgerOf(r).find(attachmentOf(r))
 	if err == nil && (n == nil || len(n.Held) == 0) {
 		return types.NewError(types.ErrUnknownContainer, fmt.Sprintf(
-			"this node has no lease for container %s on %s; if it had its address before the network used cnimux-ipam, run cnimuxctl ipam import",
+			"this node has no lease for container %s on %s; "+
+				"if it had its address before the network used cnimux-ipam, run cnimuxctl ipam import",
 			r.ContainerID, r.Interface), "")
 	}
 	return err

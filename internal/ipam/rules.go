@@ -142,7 +142,7 @@ func (s situation) explain(address string) string {
 	case s.answer == link.Answered:
 		return heldBy + ", which still answers on the link; it passes on once that node has removed it"
 	case phase == nomad.Lost, phase == nomad.Forgotten:
-		return fmt.Sprintf("%s, which Nomad has lost track of and may still run; if it surely does not, run %s --force", heldBy, release)
+		return heldBy + ", which Nomad has lost track of and may still run; if it surely does not, run " + release + " --force"
 	}
 	return heldBy + ", which is still stopping; try again, or shorten its kill_timeout and shutdown_delay"
 }

@@ -105,8 +105,11 @@ func (c cluster) inspect(ctx context.Context, pool string, address netip.Addr) (
 	return l, status, err
 }
 
+// visitor returns a holding, and whether it is to be reported.
+type visitor func(pool string, address netip.Addr) (Holding, bool, error)
+
 // gather returns, in order, what visit picks among the leases.
-func (s Survey) gather(ctx context.Context, all []nomad.Variable, visit func(string, netip.Addr) (Holding, bool, error)) ([]Holding, error) {
+func (s Survey) gather(ctx context.Context, all []nomad.Variable, visit visitor) ([]Holding, error) {
 	var mutex sync.Mutex
 	found := []Holding{}
 	err := each(ctx, all, s.Progress, func(v nomad.Variable) error {
@@ -158,7 +161,9 @@ func (s Survey) Collect(ctx context.Context, grace time.Duration) ([]Holding, er
 	return collected, each(ctx, pointers, s.Progress, func(v nomad.Variable) error { return c.collectPointer(ctx, v.Path) })
 }
 
-func (c cluster) collectOne(ctx context.Context, pool string, address netip.Addr, grace time.Duration, dryRun bool) (Holding, bool, error) {
+func (c cluster) collectOne(
+	ctx context.Context, pool string, address netip.Addr, grace time.Duration, dryRun bool,
+) (Holding, bool, error) {
 	l, status, err := c.inspect(ctx, pool, address)
 	if l == nil || err != nil {
 		return Holding{}, false, err

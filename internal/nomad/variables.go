@@ -158,7 +158,9 @@ func (o outcome) result() error {
 	return o.error
 }
 
-func (v Variables) write(ctx context.Context, verb, path string, index uint64, send func(string, *api.WriteOptions) error) (o outcome) {
+func (v Variables) write(
+	ctx context.Context, verb, path string, index uint64, send func(string, *api.WriteOptions) error,
+) (o outcome) {
 	var conflict error
 	o.error = v.request(ctx, verb, path, 0, func(ctx context.Context) error {
 		options := (&api.WriteOptions{Namespace: v.client.namespace}).WithContext(ctx)
@@ -234,5 +236,6 @@ func (v Variables) denied() *failure {
 	if !v.client.hasToken {
 		return refusal(ErrDenied, "ACLs are on and no token is set; set nomad.tokenFile or NOMAD_TOKEN to one with "+policies)
 	}
-	return refusal(ErrDenied, fmt.Sprintf("the token is unknown, or too weak in namespace %q; use one with %s", v.client.namespace, policies))
+	return refusal(ErrDenied, fmt.Sprintf("the token is unknown, or too weak in namespace %q; use one with %s",
+		v.client.namespace, policies))
 }

@@ -164,8 +164,10 @@ func (l *Link) probe(ctx context.Context, address netip.Addr) (Answer, error) {
 		return Unasked, err
 	}
 	// A host does not hear its own macvlans and ipvlans.
-	if parents := l.ports[1:]; len(parents) > 0 && hasAny(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: parents[0].index}}, address) {
-		return Answered, nil
+	for _, parent := range l.ports[1:] {
+		if hasAny(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: parent.index}}, address) {
+			return Answered, nil
+		}
 	}
 	for _, p := range l.ports {
 		if err := unix.Bind(p.socket, p.address(address, nil)); err != nil {
