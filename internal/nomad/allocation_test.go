@@ -144,3 +144,20 @@ func TestTheAgentMayBeOnASocket(t *testing.T) {
 		t.Error(w, err)
 	}
 }
+
+func TestRequestsShareAConnection(t *testing.T) {
+	peers := make(chan string, 2)
+	client := serve(t, func(w http.ResponseWriter, r *http.Request) {
+		peers <- r.RemoteAddr
+		// The API client stops reading at the end of the value, which is not the end of the body.
+		fmt.Fprintf(w, smallAllocation+"%s", "", strings.Repeat("\n", 16<<10))
+	})
+	for range cap(peers) {
+		if _, err := client.Workload(t.Context(), "id"); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if first, second := <-peers, <-peers; first != second {
+		t.Errorf("they came from %s and %s", first, second)
+	}
+}

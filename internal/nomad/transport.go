@@ -3,6 +3,7 @@ package nomad
 import (
 	"context"
 	"crypto/tls"
+	"io"
 	"net"
 	"net/http"
 	"net/url"
@@ -50,6 +51,15 @@ func (l limited) RoundTrip(request *http.Request) (*http.Response, error) {
 	if isList := request.URL.Path == "/v1/vars" || request.URL.Path == "/v1/allocations"; isList {
 		limit = maxList
 	}
-	response.Body = http.MaxBytesReader(nil, response.Body, limit)
+	response.Body = drained{http.MaxBytesReader(nil, response.Body, limit)}
 	return response, nil
+}
+
+// drained reads to the end before it closes. The API client stops at the end of
+// the JSON value, which would cost the next request a new TLS handshake.
+type drained struct{ io.ReadCloser }
+
+func (d drained) Close() error {
+	_, _ = io.Copy(io.Discard, d.ReadCloser)
+	return d.ReadCloser.Close()
 }
