@@ -103,6 +103,7 @@ func TestRefusalsSayWhatWouldHaveToChange(t *testing.T) {
 		{rules, "dev;NOMAD_NAMESPACE=dev", `not selectable from namespace "prod"`},
 		{rules, "dev;NOMAD_NAMESPACE=prod;NOMAD_NAMESPACE=dev", "twice"},
 		{rules, "vlan1;oops", "not KEY=value"},
+		{rules, `[{"name": "vlan1", "optional": 1}]`, `the job's CNIMUX_NETWORKS: [0].optional: must be true or false`},
 		{rules, `[{"name": "vlan1", "ips": ["10.0.0.1"]}]`, `add "ips" to "allow"`},
 		{rules, `[{"name": "vlan1", "mac": "02:00:00:00:00:01"}]`, `add "mac" to "allow"`},
 		{rules, `[{"name": "vlan1", "defaultRoute": true}]`, `add "defaultRoute" to "allow"`},

@@ -55,7 +55,7 @@ func (in Input) selection(fromBlocks []config.Entry) ([]config.Entry, error) {
 	}
 	entries, err := config.ParseSelection(selection)
 	if err != nil {
-		return nil, fmt.Errorf("the job's %s: %n", source, err)
+		return nil, fmt.Errorf("the job's %s: %w", source, err)
 	}
 	return entries, nil
 }
