@@ -199,3 +199,36 @@ func TestAJobCannotTakeWhatARunningAllocationHas(t *testing.T) {
 		h.Lacks(h.Sh("iptables -S CNI-FORWARD"), "10.1.0.5")
 	})
 }
+
+func TestANetworksStaticAddressGoesToOneAllocationAndItsGatewayToNone(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		h.Peer("lan", "lan0")
+		h.Network("lan", macvlan("lan0", `"ipam": {"type": "static", "addresses": [{"address": "10.1.0.5/24", "gateway": "10.1.0.254"}]}`))
+		h.Network("routed", `{"type": "bridge", "bridge": "br2", "isGateway": true, "ipam": {"type": "static"}}`)
+		config := rig.Config(`"timeout": "8s", "selectable": [{"name": "*", "allow": ["ips"]}]`)
+		old, a := h.Allocation("old", config), h.Allocation("new", config)
+		old.Args = "NOMAD_JOB_ID=db;CNIMUX_NETWORKS=lan"
+		old.Add()
+		before := h.SnapshotNetwork()
+		for selection, want := range map[string]string{
+			"lan":                "allocation old runs on this node with the address 10.1.0.5; have the operator",
+			"lan;IP=10.1.0.6/24": "with the address 10.1.0.5", // static IPAM adds an argument's address to its own
+			`[{"name": "lan", "ips": ["10.1.0.254/24"]}]`:  "10.1.0.254 is the network's gateway",
+			`[{"name": "routed", "ips": ["10.2.0.1/24"]}]`: "10.2.0.1 is the network's gateway",
+			"routed;IP=10.2.0.1/24":                        "10.2.0.1 is the network's gateway",
+		} {
+			a.Args = "NOMAD_JOB_ID=other;CNIMUX_NETWORKS=" + selection
+			a.Fails("ADD", want)
+			h.Equal("what changed", before.Diff(), "[]")
+		}
+		a.Args = `NOMAD_JOB_ID=other;CNIMUX_NETWORKS=[{"name": "lan", "ips": ["10.1.0.6/24"]}]`
+		a.Add()
+		a.Stop()
+
+		replacement := h.Allocation("replacement", config)
+		replacement.Args = old.Args
+		replacement.Add() // before the old DEL
+		old.Stop()
+		h.Contains(replacement.Sh("ip address show eth0"), "10.1.0.5/24")
+	})
+}

@@ -5,25 +5,27 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/cnimux/cnimux/internal/host"
 	"github.com/cnimux/cnimux/internal/quirks"
 	"github.com/cnimux/cnimux/internal/record"
 	"github.com/cnimux/cnimux/internal/wait"
+	"github.com/cnimux/cnimux/pkg/plan"
 )
 
 // handoverPatience is how long a replacement waits for the tasks of the
 // allocation whose address it asks for. Nomad's default kill_timeout is as long.
 const handoverPatience = 5 * time.Second
 
-// refuseClaims keeps a job from taking an address or a MAC address that is in use.
+// refuseClaims keeps an allocation from taking an address or a MAC address that is in use.
 func (al *allocation) refuseClaims(ctx context.Context, attachments []*attachment) error {
 	ctx, cancel := context.WithTimeout(ctx, min(handoverPatience, al.rec.Timeout/4))
 	defer cancel()
 	var others []*record.Record
 	for _, a := range attachments {
-		if len(a.JobIPs) == 0 && a.JobMAC == "" || a.Skipped != "" {
+		if len(claimed(a.Attachment)) == 0 && a.JobMAC == "" || a.Skipped != "" {
 			continue
 		}
 		if others == nil {
@@ -38,9 +40,30 @@ func (al *allocation) refuseClaims(ctx context.Context, attachments []*attachmen
 	return nil
 }
 
+// claimed returns the addresses that an attachment will have whether or not they are
+// free: those that the job asks for, and those that the operator fixed with static IPAM.
+func claimed(a *record.Attachment) []netip.Addr {
+	return slices.Concat(a.JobIPs, quirks.FixedAddresses(a.Network, a.IPs))
+}
+
+// claimedGateway returns a gateway of the network that the job asks for as its own address.
+func claimedGateway(a *record.Attachment) (netip.Addr, bool) {
+	args, _ := plan.ParseArgs(a.Args) // the plan wrote them
+	byArg, _ := args.Get("IP")
+	for _, gateway := range quirks.Gateways(a.Network, slices.Concat(a.IPs, strings.Split(byArg, ","))) {
+		if slices.Contains(a.JobIPs, gateway) {
+			return gateway, true
+		}
+	}
+	return netip.Addr{}, false
+}
+
 func (a *attachment) refuseClaim(ctx context.Context, others []*record.Record) error {
 	if i := slices.IndexFunc(a.JobIPs, host.HasAddress); i >= 0 {
 		return fmt.Errorf("the address %s is the node's own; ask for another", a.JobIPs[i])
+	}
+	if gateway, asked := claimedGateway(a.Attachment); asked {
+		return fmt.Errorf("the address %s is the network's gateway; ask for another", gateway)
 	}
 	inheritsMAC := false
 	for _, other := range others {
@@ -49,8 +72,8 @@ func (a *attachment) refuseClaim(ctx context.Context, others []*record.Record) e
 			continue
 		}
 		if a.al.stillRuns(ctx, other) {
-			return fmt.Errorf("allocation %s runs on this node with %s; ask for another, or stop that allocation first (a canary cannot share it)",
-				other.ContainerID, what)
+			return fmt.Errorf("allocation %s runs on this node with %s; %s, or stop that allocation first (a canary cannot share it)",
+				other.ContainerID, what, alternative(a.Attachment))
 		}
 		inheritsMAC = inheritsMAC || slices.Contains(other.MACs(), a.JobMAC)
 	}
@@ -67,14 +90,24 @@ func (a *attachment) refuseClaim(ctx context.Context, others []*record.Record) e
 	return nil
 }
 
-// contested names what a job asks for that another record has on that network, or returns "".
+// alternative says how else a refused attachment could get an address.
+func alternative(a *record.Attachment) string {
+	if len(a.JobIPs) == 0 && a.JobMAC == "" {
+		return "have the operator give the network a range in place of that static address"
+	}
+	return "ask for another"
+}
+
+// contested names what an attachment claims that another record has on that network, or returns "".
 func contested(a *record.Attachment, other *record.Record) string {
 	for _, b := range other.Attachments {
 		if b.Network.Name != a.Network.Name || b.Link == nil || !b.MayHold() {
 			continue
 		}
-		if i := slices.IndexFunc(a.JobIPs, func(ip netip.Addr) bool { return b.Link.Holds(ip) }); i >= 0 {
-			return "the address " + a.JobIPs[i].String()
+		for _, address := range claimed(a) {
+			if b.Link.Holds(address) {
+				return "the address " + address.String()
+			}
 		}
 		if a.JobMAC != "" && a.JobMAC == b.Link.MAC {
 			return "the MAC address " + a.JobMAC

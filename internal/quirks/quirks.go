@@ -42,6 +42,8 @@ type Traits struct {
 	LinkKind, Module string
 	// BypassesHost: its traffic does not pass through the host's IP stack.
 	BypassesHost bool
+	// Isolated: its link leads to no other container, so each can have the same address.
+	Isolated bool
 	// Once: a container can have it on one network only once. It names what it makes for
 	// network and container alone, or needs a device, VLAN id or route that the first took.
 	Once bool
@@ -80,8 +82,8 @@ var table = map[string]Traits{
 	IPVLAN:     {MakesLink: true, ChecksLink: true, LinkKind: "ipvlan", Module: "ipvlan", BypassesHost: true},
 	VLAN:       {MakesLink: true, ChecksLink: true, LinkKind: "vlan", Module: "8021q", BypassesHost: true, Once: true},
 	HostDevice: {MakesLink: true, ChecksLink: true, BypassesHost: true, Once: true},
-	"dummy":    {MakesLink: true, ChecksLink: true, LinkKind: "dummy", Module: "dummy", BypassesHost: true},
-	"tap":      {MakesLink: true, ChecksLink: true, BypassesHost: true},
+	"dummy":    {MakesLink: true, ChecksLink: true, LinkKind: "dummy", Module: "dummy", BypassesHost: true, Isolated: true},
+	"tap":      {MakesLink: true, ChecksLink: true, BypassesHost: true, Isolated: true},
 	"flannel":  {StateKey: "dataDir", StateDir: "/var/lib/cni/flannel"},
 	Cilium:     {BringsDefault: true},
 

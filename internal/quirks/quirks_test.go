@@ -68,3 +68,26 @@ func TestWhichLinksMayGoBeforeTheirPlugins(t *testing.T) {
 		}
 	}
 }
+
+func TestFixedAddressesAndGateways(t *testing.T) {
+	const static = `"ipam": {"type": "static", "addresses": [{"address": "10.1.0.5/24", "gateway": "10.1.0.254"}, {"address": "fd01::5/64"}]}`
+	for _, test := range []struct{ plugin, ips, fixed, gateways string }{
+		{`"type": "macvlan", ` + static, "", "[10.1.0.5 fd01::5]", "[10.1.0.254]"},
+		{`"type": "macvlan", ` + static, "10.1.0.6/24", "[10.1.0.6]", "[10.1.0.254]"},
+		{`"type": "dummy", ` + static, "", "[]", "[10.1.0.254]"},
+		{`"type": "bridge", "ipam": {"type": "static"}`, "10.1.0.6/24", "[10.1.0.6]", "[]"},
+		{`"type": "bridge", "isGateway": true, "ipam": {"type": "static"}`, "10.1.0.6/24", "[10.1.0.6]", "[10.1.0.1]"},
+		{`"type": "macvlan", "ipam": {"type": "static", "routes": [{"dst": "::/0", "gw": "fd01::1"}]}`, "", "[]", "[fd01::1]"},
+		{`"type": "bridge", "isGateway": true, "ipam": {"type": "host-local", "gateway": "10.1.0.9"}`, "10.1.0.1/24", "[]", "[10.1.0.9]"},
+		{`"type": "macvlan", "ipam": {"type": "other", "ranges": [[{"gateway": "10.1.0.9"}, {}]]}`, "", "[]", "[10.1.0.9]"},
+	} {
+		var network config.Network
+		if err := json.Unmarshal([]byte("[{"+test.plugin+"}]"), &network.Plugins); err != nil {
+			t.Fatal(err)
+		}
+		ips := strings.Fields(test.ips)
+		if got := fmt.Sprint(FixedAddresses(network, ips), Gateways(network, ips)); got != test.fixed+" "+test.gateways {
+			t.Errorf("%+v: got %s", test, got)
+		}
+	}
+}
