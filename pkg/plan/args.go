@@ -63,7 +63,7 @@ func (args Args) Get(key string) (string, bool) {
 func (args Args) misspelt() []string {
 	var warnings []string
 	for _, arg := range args {
-		if strings.HasPrefix(arg.Key, "CNIMUX_") && arg.Key != SelectionArg {
+		if hasOurPrefix(arg.Key) && arg.Key != SelectionArg {
 			warnings = append(warnings, fmt.Sprintf("ignoring the argument %.80q; did you mean %s?", arg.Key, SelectionArg))
 		}
 	}
@@ -75,7 +75,13 @@ func isIdentity(key string) bool {
 }
 
 // isOurs reports whether cnimux consumes or sets the argument itself.
-func isOurs(key string) bool { return key == "IgnoreUnknown" || strings.HasPrefix(key, "CNIMUX_") }
+func isOurs(key string) bool { return key == "IgnoreUnknown" || hasOurPrefix(key) }
+
+// hasOurPrefix goes by neither case nor separator, so that it also knows the meta key given as an argument.
+func hasOurPrefix(key string) bool {
+	key = strings.ToUpper(key)
+	return strings.HasPrefix(key, "CNIMUX_") || strings.HasPrefix(key, "CNIMUX.") || strings.HasPrefix(key, "CNIMUX-")
+}
 
 // childArgs returns one network's CNI_ARGS. Of two values for a key, the
 // entry's beats the runtime's. Claims to an identity go if one is verified.

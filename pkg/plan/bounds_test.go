@@ -131,3 +131,13 @@ func TestAStableMACFollowsTheInstance(t *testing.T) {
 		t.Errorf("a canary got %s", got)
 	}
 }
+
+func TestAMisspeltSelectionIsWarnedOfAndNotPassedOn(t *testing.T) {
+	for _, key := range []string{"CNIMUX_NETWORK", "cnimux_networks", "Cnimux-Networks", SelectionMeta} {
+		p := mustBuild(t, `"networks": ["base"], "selectable": ["*"], "jobArgs": []`, key+"=a", nil)
+		got := fmt.Sprint(p.Warnings, " ", each(p, func(a Attachment) any { return a.Args }))
+		if want := fmt.Sprintf("[ignoring the argument %q; did you mean CNIMUX_NETWORKS?] IgnoreUnknown=true", key); got != want {
+			t.Errorf("got %s, want %s", got, want)
+		}
+	}
+}
