@@ -3,6 +3,7 @@ package config
 import (
 	"bytes"
 	"encoding/json"
+	"fmt"
 	"maps"
 	"net/netip"
 	"reflect"
@@ -76,18 +77,34 @@ func (f *faults) object(at place, raw json.RawMessage, v reflect.Value) {
 		f.add(at, "must be %s, not %s", describe(v.Addr().Interface()), brief(raw))
 		return
 	}
-	var keys []string
-	for field := range v.Type().Fields() {
-		keys = append(keys, field.Tag.Get("json"))
-	}
+	keys := keysOf(v.Type())
 	for _, key := range slices.Sorted(maps.Keys(members)) {
 		if i := slices.Index(keys, key); i >= 0 {
 			f.value(at.to(key), members[key], v.Field(i))
 		} else if (v.Type() != reflect.TypeFor[Config]() || !belongsToRuntime(key)) && len(*f) < maxFaults {
-			nearest, _ := text.Nearest(key, keys)
-			f.add(at.to(key), "unknown key %.80q; did you mean %q?", key, nearest)
+			f.add(at.to(key), "unknown key %.80q; %s", key, hint(key, v.Type()))
 		}
 	}
+}
+
+func keysOf(object reflect.Type) (keys []string) {
+	for field := range object.Fields() {
+		keys = append(keys, field.Tag.Get("json"))
+	}
+	return keys
+}
+
+// hint says where a key that an object does not have belongs, or what it may be a misspelling of.
+func hint(key string, object reflect.Type) string {
+	top := reflect.TypeFor[Config]()
+	switch {
+	case object != top && slices.Contains(keysOf(top), key) && !slices.Contains([]string{"name", "networks", "capabilities"}, key):
+		return `it belongs at the top level of cnimux's config, beside "networks"`
+	case object == top && slices.Contains(keysOf(reflect.TypeFor[Entry]()), key):
+		return `it belongs in an entry of "networks"`
+	}
+	nearest, _ := text.Nearest(key, keysOf(object))
+	return fmt.Sprintf("did you mean %q?", nearest)
 }
 
 // belongsToRuntime reports whether any plugin may be handed key.
