@@ -162,7 +162,11 @@ func (c *Catalog) missing(name string) error {
 		}
 	}
 	fix := "add one to " + filepath.Join(c.Dirs[0], ChildDir)
-	if nearest, near := text.Nearest(name, c.Names()); near {
+	nearest, near := text.Nearest(name, c.Names())
+	if slices.Contains(strings.Split(config.NomadBridge, "-"), name) { // as Nomad calls its mode, and its device
+		nearest, near = config.NomadBridge, true
+	}
+	if near {
 		if network, _ := c.Find(nearest); network.ValidateChild() == nil {
 			fix = fmt.Sprintf("did you mean %q? If not, %s", nearest, fix)
 		}

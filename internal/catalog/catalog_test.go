@@ -151,3 +151,12 @@ func FuzzFile(f *testing.F) {
 		}
 	})
 }
+
+func TestNomadsNamesForItsBridgeSuggestTheBuiltInNetwork(t *testing.T) {
+	c, _ := catalogOf(t, nil)
+	for _, name := range []string{"bridge", "nomad"} {
+		if _, err := c.Find(name); !strings.Contains(fmt.Sprint(err), `did you mean "nomad-bridge"?`) {
+			t.Errorf("%s: got %v", name, err)
+		}
+	}
+}
