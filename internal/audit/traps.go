@@ -3,6 +3,7 @@ package audit
 import (
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/cnimux/cnimux/internal/catalog"
 	"github.com/cnimux/cnimux/internal/quirks"
@@ -25,7 +26,7 @@ type conflist struct {
 }
 
 func (c conflist) traps() []remark {
-	own := slices.Concat(c.judgeSelection(), c.judgePorts(), c.judgeOverlaps(), c.judgeVethOrder(), c.judgeRouting())
+	own := slices.Concat(c.judgeSelection(), c.judgeGlobs(), c.judgePorts(), c.judgeOverlaps(), c.judgeVethOrder(), c.judgeRouting())
 	return slices.Concat(c.judgeVersion(), c.judgeEarlierPlugins(), under(place("plugins", c.index), own))
 }
 
@@ -112,6 +113,30 @@ func (c conflist) judgeSelection() (remarks []remark) {
 					`any job can reach %q directly as "cni/%[1]s", past this rule; move %s into %s`,
 					file.Name, file.Path, filepath.Join(filepath.Dir(file.Path), catalog.ChildDir)))
 			}
+		}
+	}
+	return remarks
+}
+
+// judgeGlobs catches a list that is written as one string.
+func (c conflist) judgeGlobs() []remark {
+	remarks := judgeCommas(place("jobArgs"), c.config.JobArgs)
+	if c.config.Nomad != nil {
+		remarks = append(remarks, judgeCommas(place("nomad", "meta"), c.config.Nomad.Meta)...)
+	}
+	for i, rule := range c.config.Selectable {
+		remarks = slices.Concat(remarks,
+			judgeCommas(place("selectable", i, "namespaces"), rule.Namespaces),
+			judgeCommas(place("selectable", i, "jobs"), rule.Jobs))
+	}
+	return remarks
+}
+
+func judgeCommas(at, globs []string) (remarks []remark) {
+	for _, glob := range globs {
+		if strings.Contains(glob, ",") {
+			remarks = append(remarks, remarkf(Warning, at,
+				`%.80q is one glob, which matches only a name with a comma; write several as a list, such as ["a", "b"]`, glob))
 		}
 	}
 	return remarks

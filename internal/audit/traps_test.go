@@ -127,3 +127,16 @@ func TestTheInterfaceThatANetworkIsAlwaysOn(t *testing.T) {
 		}
 	}
 }
+
+func TestACommaInAGlob(t *testing.T) {
+	for keys, wanted := range map[string][]string{
+		`"jobArgs": ["FOO", "BAR"]`:        nil,
+		`"jobArgs": "FOO,BAR"`:             {`warning jobArgs: "FOO,BAR" is one glob`},
+		`"nomad": {"meta": ["a", "b, c"]}`: {`warning nomad/meta: "b, c" is one glob`},
+		`"selectable": [{"name": "lan", "namespaces": "a,b", "jobs": "c,d"}]`: {
+			`warning selectable/0/namespaces: "a,b"`, `warning selectable/0/jobs: "c,d"`,
+		},
+	} {
+		expect(t, keys, conflistOf(t, `"networks": ["mapped"], `+keys).judgeGlobs(), wanted...)
+	}
+}
