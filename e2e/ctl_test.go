@@ -147,3 +147,12 @@ func TestHelpVersionAndCompletion(t *testing.T) {
 		}
 	})
 }
+
+func TestInspectShowsAnEntrysRoutingKeys(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		bridges(h, 2)
+		h.Allocation("alloc", rig.Config(`"networks": ["n1", {"name": "n2", "strictRoutes": true, "routes": ["10.99.0.0/16"]}]`)).Add()
+		h.Contains(h.Sh("cnimuxctl inspect alloc"), "strict routes, routes [10.99.0.0/16]")
+		h.Contains(h.Sh("cnimuxctl inspect alloc --json | tr -d ' \n'"), `"routes":["10.99.0.0/16"],"strictRoutes":true`)
+	})
+}

@@ -51,14 +51,16 @@ type job struct {
 }
 
 type attachment struct {
-	Network    string         `json:"network"`
-	Interface  string         `json:"interface"`
-	Primary    bool           `json:"primary"`
-	MAC        string         `json:"mac,omitempty"`
-	Addresses  []netip.Prefix `json:"addresses"`
-	SLAAC      []netip.Prefix `json:"slaac,omitempty"` // further addresses, from routers' advertisements
-	HostAccess bool           `json:"hostAccess,omitempty"`
-	Skipped    string         `json:"skipped,omitempty"`
+	Network      string         `json:"network"`
+	Interface    string         `json:"interface"`
+	Primary      bool           `json:"primary"`
+	MAC          string         `json:"mac,omitempty"`
+	Addresses    []netip.Prefix `json:"addresses"`
+	SLAAC        []netip.Prefix `json:"slaac,omitempty"` // further addresses, from routers' advertisements
+	HostAccess   bool           `json:"hostAccess,omitempty"`
+	Routes       []netip.Prefix `json:"routes,omitempty"`
+	StrictRoutes bool           `json:"strictRoutes,omitempty"`
+	Skipped      string         `json:"skipped,omitempty"`
 }
 
 // stored is a key and the folder that has it.
@@ -128,6 +130,9 @@ func describe(ctx context.Context, e engine.Engine, rec *record.Record) allocati
 			shown.MAC, shown.Addresses = a.Link.MAC, append(shown.Addresses, a.Link.Addresses...)
 		}
 		shown.SLAAC, shown.HostAccess = routes.Advertised[a.Interface], a.HostAccess && a.Active()
+		if a.Active() {
+			shown.Routes, shown.StrictRoutes = a.Routes, a.StrictRoutes
+		}
 		if a.Active() && a.MapsPorts {
 			view.Ports = a.Interface
 		}

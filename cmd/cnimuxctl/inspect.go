@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"time"
@@ -68,6 +69,8 @@ func (alloc allocation) roles(a attachment) []string {
 		{"ports", a.Interface == alloc.Ports},
 		{"DNS", slices.Contains(alloc.DNS, a.Interface)},
 		{"host access", a.HostAccess},
+		{"strict routes", a.StrictRoutes},
+		{fmt.Sprint("routes ", a.Routes), len(a.Routes) > 0},
 	})
 }
 
