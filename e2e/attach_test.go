@@ -193,7 +193,7 @@ func TestAnOptionalNetworkIsSkipped(t *testing.T) {
 		a := h.Allocation("alloc", config(`"timeout": "16s", "networks": ["n1", {"name": "fails", "optional": true, "defaultRoute": true},
 			{"name": "hangs", "optional": true}, {"name": "absent", "optional": true},
 			{"name": "nogateway", "optional": true, "routes": ["10.99.0.0/16"]}, "n2"]`))
-		h.Contains(a.OK("ADD").Log, "no luck", "timed out after 4s", `\"absent\"`, "no gateway")
+		h.Contains(a.OK("ADD").Log, "no luck", "a quarter of the time, and timed out after 4s", `\"absent\"`, "no gateway")
 		h.Equal("links", a.Links(), "[eth0 eth5]")
 		h.Equal("default route", a.Via("198.51.100.1"), "eth0")
 		h.Lacks(strings.Join(before.Diff(), "\n"), "10.3.0.")

@@ -137,7 +137,7 @@ func (al *allocation) attachInTime(ctx context.Context, a *attachment, taken []s
 	if share := al.budget.optionalShare(); a.Optional && share < leastShare {
 		return errors.New(`the optional networks before it have used up their time; mend them, or raise "timeout"`)
 	} else if a.Optional {
-		limited, cancel = wait.Within(ctx, share)
+		limited, cancel = context.WithTimeoutCause(ctx, share, optionalTimedOut(share))
 		defer cancel()
 	}
 	return wait.Guard(func() error { return a.Attach(limited, taken) })

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/cnimux/cnimux/internal/wait"
@@ -45,6 +46,10 @@ func (b *budget) required(ctx context.Context) (context.Context, context.CancelF
 // optionalShare is how long an optional network's ADD or DEL may take. Each one
 // that hangs leaves at least half of what it found to those that follow.
 func (b *budget) optionalShare() time.Duration { return min(b.timeout/4, (b.maxAside()-b.aside)/2) }
+
+func optionalTimedOut(share time.Duration) error {
+	return fmt.Errorf("an optional network has at most a quarter of the time, and %w", wait.TimedOut(share))
+}
 
 // earlierShare is how long undoing an earlier ADD may take.
 func (b *budget) earlierShare() time.Duration { return b.timeout/2 + time.Second }
