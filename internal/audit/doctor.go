@@ -111,7 +111,7 @@ func (d *doctor) use(s Site, u Use) {
 	for _, plugin := range u.Outer.Plugins {
 		d.plugin(plugin, nil)
 	}
-	needsNomad := u.Config.Nomad != nil || slices.ContainsFunc(u.Config.Selectable, func(s config.Selectable) bool { return s.Namespaces != nil })
+	needsNomad := asksNomad(u.Config)
 	for _, m := range u.members() {
 		if unfiltered(m.network, u.Outer) {
 			d.forwarding(m)
@@ -127,6 +127,13 @@ func (d *doctor) use(s Site, u Use) {
 	if needsNomad {
 		d.check("Nomad for "+u.Outer.Name, func(ctx context.Context) (string, error) { return askNomad(ctx, u.Config.Nomad) })
 	}
+}
+
+// asksNomad reports whether a config's own keys can make ADD look an allocation up.
+func asksNomad(cfg *config.Config) bool {
+	byIdentity := func(rule config.Selectable) bool { return rule.Namespaces != nil || rule.Jobs != nil }
+	stable := func(e config.Entry) bool { return e.MAC == config.StableMAC }
+	return cfg.Nomad != nil || slices.ContainsFunc(cfg.Selectable, byIdentity) || slices.ContainsFunc(cfg.Networks, stable)
 }
 
 func (d *doctor) cilium(u Use) {

@@ -1,0 +1,17 @@
+package audit
+
+import "testing"
+
+func TestWhichKeysNeedNomad(t *testing.T) {
+	for keys, want := range map[string]bool{
+		`"networks": [{"name": "a", "mac": "02:00:00:00:00:01"}], "selectable": ["b"]`: false,
+		`"networks": ["a"], "nomad": {}`:                                               true,
+		`"networks": [{"name": "a", "mac": "stable"}]`:                                 true,
+		`"selectable": [{"name": "a", "namespaces": ["prod"]}]`:                        true,
+		`"selectable": [{"name": "a", "jobs": ["web"]}]`:                               true,
+	} {
+		if got := asksNomad(conflistOf(t, keys).config); got != want {
+			t.Errorf("%s: got %v", keys, got)
+		}
+	}
+}
