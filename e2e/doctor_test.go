@@ -91,3 +91,18 @@ func TestDoctorSeesABridgeThatTheHostsFirewallDrops(t *testing.T) {
 		h.Contains(verdict(routed), "not dropped")
 	})
 }
+
+func TestDoctorSeesThatTheHostsRulesWereFlushed(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		conflist(h, `{"type": "cnimux", "networks": ["nomad-bridge"]}`)
+		h.Allocation("alloc", rig.Config(`"networks": ["nomad-bridge"], %s`, ports)).Add()
+		for flush, fault := range map[string]string{"iptables -F": "rules of plugin firewall", "iptables -t nat -F": "masquerade rules"} {
+			h.Contains(h.Sh("cnimuxctl doctor"), "1 running, 1 whole")
+			h.Sh("%s", flush)
+			before := h.SnapshotNetwork()
+			h.Contains(ctlFails(h, "doctor"), "FAIL  allocation alloc", fault, "run cnimuxctl repair alloc")
+			h.Equal("what changed", before.Diff(), "[]")
+			h.Sh("cnimuxctl repair alloc")
+		}
+	})
+}

@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strings"
+	"time"
 
 	"github.com/cnimux/cnimux/internal/engine"
 	"github.com/cnimux/cnimux/internal/nomad"
@@ -20,13 +22,16 @@ type census struct {
 	running []*record.Record
 	whole   int
 	unseen  int // of which it is not known whether they run
+
+	rulesBy   time.Time // when the look at the host's rules must end
+	unchecked int       // whole ones whose rules on the host were not looked at
 }
 
 // allocations checks that every running allocation is whole, and that tasks get their files.
 func (d *doctor) allocations(s Site) {
-	var count census
+	count := census{rulesBy: time.Now().Add(patience)}
 	for _, dir := range s.StateDirs() {
-		e := engine.Engine{Store: record.Store(dir), Log: s.Log}
+		e := engine.Engine{Store: record.Store(dir), Environ: os.Environ(), Log: s.Log}
 		keys, err := e.Store.Keys()
 		if err != nil {
 			d.fail("records in "+dir, withFix(err, `mend the folder, or correct "stateDir"`))
@@ -62,7 +67,10 @@ func (c *census) add(ctx context.Context, e engine.Engine, key record.Key) error
 		c.unseen++
 		return nil
 	case engine.Alive:
-		err = withFix(e.Fault(rec), repair)
+		if err = e.Fault(rec); err == nil {
+			err = c.hostRules(ctx, e, key)
+		}
+		err = withFix(err, repair)
 	case engine.Interrupted:
 		err = withFix(errors.New(verdict.Reason), repair)
 	default:
@@ -77,10 +85,31 @@ func (c *census) add(ctx context.Context, e engine.Engine, key record.Key) error
 	return err
 }
 
+// hostRules returns which of an allocation's firewall, port and masquerade rules are missing.
+// That takes plugins, so on a full node it stops early: a flush shows in the first allocations too.
+func (c *census) hostRules(ctx context.Context, e engine.Engine, key record.Key) error {
+	ctx, cancel := context.WithDeadline(ctx, c.rulesBy)
+	defer cancel()
+	if ctx.Err() != nil {
+		c.unchecked++
+		return nil
+	}
+	faults, err := e.Repair(ctx, key, engine.Repairs{DryRun: true, Cautious: true})
+	if err != nil || ctx.Err() != nil {
+		c.unchecked++
+	} else if faults != nil {
+		return errors.New(strings.Join(faults, "; "))
+	}
+	return nil
+}
+
 func (c *census) String() string {
 	summary := fmt.Sprintf("%d running, %d whole", len(c.running), c.whole)
 	if c.unseen > 0 {
 		summary += fmt.Sprintf("; %d more cannot be seen from here, and cnimuxctl inspect says why", c.unseen)
+	}
+	if c.unchecked > 0 {
+		summary += fmt.Sprintf("; the firewall rules of %d were not checked, which cnimuxctl repair --all --dry-run does", c.unchecked)
 	}
 	return summary
 }
