@@ -21,7 +21,7 @@ const (
 	Type = "cnimux"
 	// NomadBridge is the built-in network that shares Nomad's own bridge.
 	NomadBridge = "nomad-bridge"
-	// StableMAC, as an entry's MAC, asks for one that is derived from the instance and the network.
+	// StableMAC is an entry's way to ask for a MAC address that is derived from the instance and the network.
 	StableMAC = "stable"
 	// DefaultStateDir is where records are kept unless stateDir says otherwise.
 	DefaultStateDir = "/var/lib/cni/cnimux"

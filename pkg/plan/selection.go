@@ -154,7 +154,8 @@ func (in Input) authorizeArgs(requested []requestedNetwork, shared Args) error {
 		if isAddress && !primary.may(needed) {
 			return primary.refuse(fmt.Sprintf("the argument %q", arg.Key), needed)
 		}
-		reachesOperators := hasOperators && !(isAddress && primary.byJob)
+		staysWithJob := isAddress && primary.byJob
+		reachesOperators := hasOperators && !staysWithJob
 		if reachesOperators && !in.passes(arg.Key) {
 			return fmt.Errorf(`the job may not set the argument %.80q; remove it from cni.args, or have the operator add it to "jobArgs"`, arg.Key)
 		}
