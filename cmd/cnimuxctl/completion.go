@@ -7,7 +7,8 @@ import (
 	"github.com/urfave/cli/v2"
 )
 
-// Both scripts ask cnimuxctl itself for the candidates, and fall back on file names.
+// Each script asks cnimuxctl itself for the candidates, and falls back on file names.
+// urfave/cli's own for fish cannot tell "gc" from "ipam gc".
 const (
 	bashCompletion = `_cnimuxctl() {
 	local word=${COMP_WORDS[COMP_CWORD]} asked=("${COMP_WORDS[@]:0:COMP_CWORD}")
@@ -26,6 +27,14 @@ _cnimuxctl() {
 }
 if [[ $funcstack[1] == _cnimuxctl ]]; then _cnimuxctl "$@"; else compdef _cnimuxctl cnimuxctl; fi
 `
+	fishCompletion = `function __cnimuxctl_candidates
+	set -l asked (commandline -opc)
+	string match -q -- '-*' (commandline -ct); and set -a asked -
+	set -l candidates (SHELL=sh command $asked --generate-bash-completion 2>/dev/null)
+	set -q candidates[1]; and printf '%s\n' $candidates
+end
+complete -c cnimuxctl -n '__cnimuxctl_candidates >/dev/null' -f -a '(__cnimuxctl_candidates)'
+`
 )
 
 func completionCommand() *cli.Command {
@@ -41,12 +50,8 @@ func completionCommand() *cli.Command {
 }
 
 func completion(c *cli.Context) error {
-	fish, err := c.App.ToFishCompletion()
-	if err != nil {
-		return err
-	}
 	shell := c.Args().First()
-	script, known := map[string]string{"bash": bashCompletion, "zsh": zshCompletion, "fish": fish}[shell]
+	script, known := map[string]string{"bash": bashCompletion, "zsh": zshCompletion, "fish": fishCompletion}[shell]
 	if !known {
 		return fmt.Errorf("there is no completion for %q; choose bash, zsh or fish", shell)
 	}
