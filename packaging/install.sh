@@ -41,6 +41,7 @@ done <<EOF
 755 cnimux                     $CNI_BIN_DIR/cnimux
 755 cnimux-ipam                $CNI_BIN_DIR/cnimux-ipam
 755 cnimuxctl                  $PREFIX/bin/cnimuxctl
+644 man/cnimuxctl.8            $PREFIX/share/man/man8/cnimuxctl.8
 644 completions/cnimuxctl.bash $PREFIX/share/bash-completion/completions/cnimuxctl
 644 completions/cnimuxctl.zsh  $PREFIX/share/zsh/site-functions/_cnimuxctl
 644 completions/cnimuxctl.fish $PREFIX/share/fish/vendor_completions.d/cnimuxctl.fish

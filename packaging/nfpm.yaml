@@ -16,6 +16,7 @@ contents:
   - {src: cnimux, dst: /opt/cni/bin/cnimux}
   - {src: cnimux-ipam, dst: /opt/cni/bin/cnimux-ipam}
   - {src: cnimuxctl, dst: /usr/bin/cnimuxctl}
+  - {src: man/cnimuxctl.8, dst: /usr/share/man/man8/cnimuxctl.8}
   - {src: completions/cnimuxctl.bash, dst: /usr/share/bash-completion/completions/cnimuxctl}
   - {src: completions/cnimuxctl.zsh, dst: /usr/share/zsh/vendor-completions/_cnimuxctl, packager: deb}
   - {src: completions/cnimuxctl.zsh, dst: /usr/share/zsh/site-functions/_cnimuxctl, packager: rpm}

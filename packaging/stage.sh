@@ -4,11 +4,12 @@
 # and nfpm.yaml install from it. Run it from the top of the checkout.
 set -eu
 umask 022
-mkdir -p "$2/completions" "$2/systemd"
+mkdir -p "$2/completions" "$2/man" "$2/systemd"
 install -m 755 "$1"/cnimux* packaging/install.sh "$2"
 install -m 644 LICENSE docs/cnimux.schema.json "$2"
 install -m 644 packaging/systemd/* "$2/systemd"
+# These run from bin/, since PROGRAMS may be for another architecture.
+bin/cnimuxctl man >"$2/man/cnimuxctl.8"
 for shell in bash zsh fish; do
-	# The one in PROGRAMS may be for another architecture.
 	bin/cnimuxctl completion $shell >"$2/completions/cnimuxctl.$shell"
 done

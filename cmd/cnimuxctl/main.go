@@ -85,6 +85,7 @@ func commands() []*cli.Command {
 		policyCommand(),
 		versionCommand(),
 		completionCommand(),
+		manCommand(),
 	}
 }
 

@@ -85,6 +85,7 @@ func checkRelease(h *rig.Host, f format, arch string) {
 @/share/cnimux/LICENSE 644
 @/share/cnimux/cnimux.schema.json 644
 @/share/fish/vendor_completions.d/cnimuxctl.fish 644
+@/share/man/man8/cnimuxctl.8 644
 @/share/zsh/`+f.zsh+`/_cnimuxctl 644`, "@", f.prefix))
 
 	prefix := root + f.prefix
@@ -93,6 +94,7 @@ func checkRelease(h *rig.Host, f format, arch string) {
 	checkProgram(h, prefix+"/bin/cnimuxctl", "/cmd/cnimuxctl", arch)
 	h.Contains(h.Read(prefix+"/lib/systemd/system/cnimux-gc.service"), "\nExecStart="+f.prefix+"/bin/cnimuxctl gc\n")
 	h.Contains(h.Read(prefix+"/share/cnimux/cnimux.schema.json"), `"$schema"`)
+	h.Contains(h.Read(prefix+"/share/man/man8/cnimuxctl.8"), ".TH cnimuxctl 8")
 	h.Contains(h.Read(prefix+"/share/fish/vendor_completions.d/cnimuxctl.fish"), "complete -c cnimuxctl")
 	h.Contains(h.Read(prefix+"/share/zsh/"+f.zsh+"/_cnimuxctl"), "#compdef cnimuxctl")
 	h.Sh("bash -ec '. %s/share/bash-completion/completions/cnimuxctl; complete -p cnimuxctl'", prefix)
