@@ -46,11 +46,12 @@ func TestTheSchemaHasTheParsersKeys(t *testing.T) {
 	}
 	data, _ := os.ReadFile(schemaFile)
 	root := read(data)
-	maps.DeleteFunc(root.Properties, func(key string, _ json.RawMessage) bool { return belongsToRuntime(key) })
+	plugin := read(root.Defs["cnimux"])
+	maps.DeleteFunc(plugin.Properties, func(key string, _ json.RawMessage) bool { return belongsToRuntime(key) })
 	for kind, node := range map[reflect.Type]schemaNode{
-		reflect.TypeFor[Config](): root, reflect.TypeFor[Entry](): read(root.Defs["entry"]), reflect.TypeFor[Selectable](): read(root.Defs["rule"]),
-		reflect.TypeFor[Nomad](): read(root.Properties["nomad"]), reflect.TypeFor[Cilium](): read(root.Properties["cilium"]),
-		reflect.TypeFor[Bridge](): read(root.Properties["bridge"]),
+		reflect.TypeFor[Config](): plugin, reflect.TypeFor[Entry](): read(root.Defs["entry"]), reflect.TypeFor[Selectable](): read(root.Defs["rule"]),
+		reflect.TypeFor[Nomad](): read(root.Defs["nomad"]), reflect.TypeFor[Cilium](): read(plugin.Properties["cilium"]),
+		reflect.TypeFor[Bridge](): read(plugin.Properties["bridge"]),
 	} {
 		var keys []string
 		for field := range kind.Fields() {
