@@ -43,7 +43,8 @@ func TestAJobGetsTwoNetworks(t *testing.T) {
 			spec := serving("billing", network("cni/identified"), meta("team", "a=b;c", "secret", "hidden"))
 			alloc := s.Run(inJob(spec, meta("team", "overridden", "tier", "gold")))
 			h.Equal("CNI_ARGS", argsSeen(h, "watched"), []string{
-				"IgnoreUnknown=true", "NOMAD_ALLOC_ID=" + alloc.ID, "NOMAD_GROUP_NAME=billing", "NOMAD_JOB_ID=billing",
+				"IgnoreUnknown=true", "NOMAD_ALLOC_ID=" + alloc.ID, "NOMAD_ALLOC_INDEX=0", "NOMAD_ALLOC_NAME=billing.billing[0]",
+				"NOMAD_GROUP_NAME=billing", "NOMAD_JOB_ID=billing", "NOMAD_JOB_NAME=billing",
 				"NOMAD_META_team=a%3Db%3Bc", "NOMAD_META_tier=gold", "NOMAD_NAMESPACE=default", "NOMAD_REGION=global",
 			})
 			h.Contains(string(h.Seen("ADD")[0].Config), `"labels"`, "billing", "gold")

@@ -80,7 +80,7 @@ func TestATransparentProxyIsSetUpOrRefused(t *testing.T) {
 			}
 		})
 		s.h.Step("no network would redirect", func() {
-			s.refuses(serving("unbridged", network("cni/unbridged"), mesh("unbridged")), "transparent proxy", "consul-cni")
+			s.refuses(serving("unbridged", network("cni/unbridged"), mesh("unbridged")), "transparent proxy", "nomad-bridge")
 		})
 	})
 }
