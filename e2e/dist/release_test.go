@@ -42,7 +42,8 @@ type format struct {
 }
 
 const (
-	dpkg = "dpkg --root=" + root + " --log=/dev/null --force-architecture"
+	// Slim images tell dpkg to leave out man pages.
+	dpkg = "dpkg --root=" + root + " --log=/dev/null --force-architecture --path-include='/*'"
 	rpm  = "rpm --root=" + root + " --dbpath=/var/rpm"
 	// The unpacked folder is kept, for the script that removes.
 	tarballScript = "DESTDIR=" + root + " " + rig.Scratch + "/cnimux_*/install.sh"
