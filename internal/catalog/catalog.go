@@ -40,6 +40,7 @@ func Dirs(configured []string, netconfpath string) []string {
 // Catalog serves one call: it reads the folders once, when first asked.
 type Catalog struct {
 	Dirs   []string
+	Synced string // the node's copy of the cluster's networks, if any; it is searched last
 	Bridge nomadbridge.Bridge
 	Log    *slog.Logger
 	files  []*File
@@ -54,6 +55,9 @@ func (c *Catalog) Files() []*File {
 	c.read = true
 	for _, dir := range c.Dirs {
 		c.files = slices.Concat(c.files, ReadDir(filepath.Join(dir, ChildDir)), ReadDir(dir))
+	}
+	if c.Synced != "" {
+		c.files = append(c.files, ReadDir(c.Synced)...)
 	}
 	for _, file := range c.files {
 		if file.Err != nil {
@@ -126,6 +130,7 @@ func (c *Catalog) Locate(name string) (*File, error) {
 		case file.Err != nil || file.Name != name:
 		case found == nil:
 			found = file
+		case filepath.Dir(file.Path) == c.Synced: // a local file is meant to win
 		default:
 			c.Log.Warn("two files define one network; the first wins", "network", name, "first", found.Path, "second", file.Path)
 		}
@@ -171,5 +176,6 @@ func (c *Catalog) missing(name string) error {
 			fix = fmt.Sprintf("did you mean %q? If not, %s", nearest, fix)
 		}
 	}
-	return fmt.Errorf("no file in %s defines it; %s", strings.Join(c.Dirs, ", "), fix)
+	return fmt.Errorf("no file in %s defines it; %s, or if other nodes have it and run cnimux-agent, add constraint { %s }",
+		strings.Join(c.Dirs, ", "), fix, strings.Join(Constraint(name), ", "))
 }

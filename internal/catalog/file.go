@@ -22,13 +22,25 @@ type File struct {
 	Text []byte // strict JSON with every value where the author put it, unless Err is set
 	Lax  bool   // only cnimux can read it: it has comments, a byte-order mark or the like
 	Err  error
+
+	alone bool
 }
 
 // ReadFile reads a network file. A fault is kept in the File, as it matters
 // only to those who want that network.
 func ReadFile(path string) *File {
 	f := &File{Path: path}
-	if f.Err = f.load(); f.Err == nil && utils.ValidateNetworkName(f.Name) != nil {
+	return f.named(f.load())
+}
+
+// Parse is ReadFile for a text that has no folder, and so no plugins beside it. The label stands for its path.
+func Parse(label string, text []byte) *File {
+	f := &File{Path: label, Text: text, alone: true}
+	return f.named(f.parse())
+}
+
+func (f *File) named(err error) *File {
+	if f.Err = err; err == nil && utils.ValidateNetworkName(f.Name) != nil {
 		f.Err = f.ErrorAt([]string{"name"}, `the network needs a "name" of letters, digits, "_", "." and "-"`)
 	}
 	return f
@@ -85,7 +97,7 @@ func (f *File) Network() (config.Network, error) {
 			return network, err
 		}
 	}
-	if !isTrue(head.LoadOnlyInlinedPlugins) {
+	if !isTrue(head.LoadOnlyInlinedPlugins) && !f.alone {
 		err = f.appendSiblings(&network)
 	}
 	if err == nil && len(network.Plugins) == 0 {

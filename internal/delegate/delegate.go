@@ -33,6 +33,8 @@ type Runner struct {
 	Environ []string // cnimux's own environment
 	Hold    *os.File // passed on, so that the record stays locked while any descendant lives
 	Log     *slog.Logger
+	// Nested keeps children in the caller's process group, which its own parent may kill.
+	Nested bool
 }
 
 // Call is one command for one plugin.

@@ -69,7 +69,7 @@ func (r *Runner) start(ctx context.Context, plugin string, stdin []byte, env []s
 	c.stderr = capped{room: maxStderr, full: func() {}}
 	c.Cmd = exec.CommandContext(c.ctx, path)
 	c.Env, c.Stdin, c.Stdout, c.Stderr = env, bytes.NewReader(stdin), &c.stdout, &c.stderr
-	c.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	c.SysProcAttr = &syscall.SysProcAttr{Setpgid: !r.Nested}
 	c.Cancel, c.WaitDelay = c.kill, pipeGrace
 	if r.Hold != nil {
 		c.ExtraFiles = []*os.File{r.Hold}
@@ -81,6 +81,9 @@ func (r *Runner) start(ctx context.Context, plugin string, stdin []byte, env []s
 }
 
 func (c *child) kill() error {
+	if !c.SysProcAttr.Setpgid {
+		return c.Process.Kill()
+	}
 	err := syscall.Kill(-c.Process.Pid, syscall.SIGKILL)
 	if errors.Is(err, syscall.ESRCH) {
 		return os.ErrProcessDone

@@ -114,6 +114,9 @@ func (op *Operation) follow(ctx context.Context, rec *record.Record) error {
 		return err
 	}
 	defer ns.Close()
+	if !rec.Moved.Same(ns.ID) && len(rec.Moved.Residents(nil)) > 0 {
+		return errors.New("its task is not in its pause container's namespace; stop the allocation")
+	}
 	if links, err := ns.Links(); err != nil || len(links) > 0 {
 		return cmp.Or(err, errors.New("its new namespace has interfaces that cnimux did not make; stop the allocation"))
 	}

@@ -1,7 +1,11 @@
 package host
 
 import (
+	"errors"
 	"fmt"
+	"os/exec"
+	"slices"
+	"strings"
 
 	"github.com/containernetworking/plugins/pkg/utils"
 	"github.com/coreos/go-iptables/iptables"
@@ -38,4 +42,31 @@ func EnsureRule(ipv6 bool, chain string, rule ...string) error {
 		return err
 	}
 	return ipt.AppendUnique("filter", chain, rule...)
+}
+
+// SetForwarding adds or removes the rules that let packets in and out of a bridge
+// under a FORWARD policy of DROP. They come last, so that the operator's own rules
+// win. A host without iptables has no such policy.
+func SetForwarding(ipv6 bool, bridge string, allow bool) (changes int, err error) {
+	ipt, err := tables(ipv6)
+	if errors.Is(err, exec.ErrNotFound) {
+		return 0, nil
+	} else if err != nil {
+		return 0, err
+	}
+	rules, err := ipt.List("filter", "FORWARD")
+	if err != nil {
+		return 0, err
+	}
+	change := ipt.Delete
+	if allow {
+		change = ipt.Append
+	}
+	for _, direction := range []string{"-i", "-o"} {
+		rule := []string{direction, bridge, "-j", "ACCEPT"}
+		if present := slices.Contains(rules, "-A FORWARD "+strings.Join(rule, " ")); present != allow {
+			changes, err = changes+1, errors.Join(err, change("filter", "FORWARD", rule...))
+		}
+	}
+	return changes, err
 }

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/containernetworking/cni/pkg/types"
 	"golang.org/x/sys/unix"
 
 	"github.com/cnimux/cnimux/internal/quirks"
@@ -88,15 +89,26 @@ func (p Pool) Lease(address netip.Addr, containerID, link string) error {
 
 // Release removes an interface's leases.
 func (p Pool) Release(ctx context.Context, containerID, link string) error {
-	return p.remove(ctx, containerID+"\r\n"+link, containerID, "")
+	holders := []string{containerID + "\r\n" + link, containerID, ""}
+	return p.remove(ctx, func(holder string) bool { return slices.Contains(holders, holder) })
+}
+
+// ReleaseAllBut removes the leases of every other interface.
+func (p Pool) ReleaseAllBut(ctx context.Context, kept []types.GCAttachment) error {
+	return p.remove(ctx, func(holder string) bool {
+		containerID, link, _ := strings.Cut(holder, "\r\n")
+		return !slices.Contains(kept, types.GCAttachment{ContainerID: containerID, IfName: link})
+	})
 }
 
 // Sweep removes the empty lease files. One is made and then its holder is
 // written in it, so a kill or a power cut can leave one that no DEL can claim.
 // Both happen under the lock, so with that held an empty file is surely nobody's.
-func (p Pool) Sweep(ctx context.Context) error { return p.remove(ctx, "") }
+func (p Pool) Sweep(ctx context.Context) error {
+	return p.remove(ctx, func(holder string) bool { return holder == "" })
+}
 
-func (p Pool) remove(ctx context.Context, holders ...string) error {
+func (p Pool) remove(ctx context.Context, goes func(holder string) bool) error {
 	if !p.Exists() {
 		return nil
 	}
@@ -111,7 +123,7 @@ func (p Pool) remove(ctx context.Context, holders ...string) error {
 			continue
 		}
 		lease, unread := os.ReadFile(p.file(entry.Name()))
-		if unread == nil && slices.Contains(holders, strings.TrimSpace(string(lease))) {
+		if unread == nil && goes(strings.TrimSpace(string(lease))) {
 			err = errors.Join(err, os.Remove(p.file(entry.Name())))
 		}
 	}

@@ -20,6 +20,18 @@ func Read(stateDir string) ([]Event, error) {
 	return events, err
 }
 
+// End returns the position after the events so far.
+func End(stateDir string) Position {
+	f, end := folderIn(stateDir), Position{}
+	numbers, _ := f.numbers() // Follow reports it
+	for _, number := range numbers {
+		if info, err := os.Stat(f.path(number)); err == nil {
+			end[number] = info.Size()
+		}
+	}
+	return end
+}
+
 // Follow returns the events since a position, and the position after them. It passes
 // over lines that were cut short or are of a later version. On an error, the position stays.
 func Follow(stateDir string, from Position) ([]Event, Position, error) {

@@ -24,13 +24,13 @@ var prefixes = []string{PrefixIPAM, PrefixOverlay, PrefixNetworks, PrefixCilium}
 type policy struct {
 	name, purpose string
 	writes        []string // prefixes
-	nodes         string   // the right to nodes, if any
+	further       string   // rules outside the namespaces
 }
 
 var policies = []policy{
 	{NodePolicy, "cnimux's plugins", []string{PrefixIPAM, PrefixOverlay}, ""},
-	{AgentPolicy, "cnimux-agent", []string{PrefixIPAM, PrefixOverlay}, "write"},
-	{AdminPolicy, "cnimuxctl", prefixes, "read"},
+	{AgentPolicy, "cnimux-agent", []string{PrefixIPAM, PrefixOverlay}, "node { policy = \"write\" }\nagent { policy = \"read\" }\n"},
+	{AdminPolicy, "cnimuxctl", prefixes, "node { policy = \"read\" }\n"},
 }
 
 func (p policy) rules(namespace string) string {
@@ -47,10 +47,7 @@ func (p policy) rules(namespace string) string {
 		fmt.Fprintf(&out, path, prefix+"*", `, "write", "destroy"`)
 		fmt.Fprintf(&out, path, markerOf(prefix), "")
 	}
-	out.WriteString("  }\n}\n")
-	if p.nodes != "" {
-		fmt.Fprintf(&out, "node { policy = %q }\n", p.nodes)
-	}
+	out.WriteString("  }\n}\n" + p.further)
 	return out.String()
 }
 

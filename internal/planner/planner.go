@@ -37,7 +37,10 @@ type Planner struct {
 
 // New returns a planner. Netconfpath is the variable of that name.
 func New(cfg *config.Config, path []string, netconfpath string, log *slog.Logger) *Planner {
-	networks := &catalog.Catalog{Dirs: catalog.Dirs(cfg.ConfDir, netconfpath), Bridge: nomadbridge.Bridge(cfg.Bridge), Log: log}
+	networks := &catalog.Catalog{
+		Dirs: catalog.Dirs(cfg.ConfDir, netconfpath), Synced: catalog.SyncedDir(cfg.StateDir),
+		Bridge: nomadbridge.Bridge(cfg.Bridge), Log: log,
+	}
 	return &Planner{Config: cfg, Catalog: networks, Path: path, log: log}
 }
 

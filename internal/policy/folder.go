@@ -11,6 +11,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/cnimux/cnimux/internal/durable"
 )
 
 // A file is cnimux's if it has both the suffix and the header. Any other is the operator's.
@@ -119,16 +121,5 @@ func (f Folder) lift(name string, now time.Time) (lifted bool, err error) {
 // replace drafts under a name that Cilium passes over. It syncs the draft, as a
 // file left empty by a power cut would stop Cilium at every start.
 func (f Folder) replace(name string, content []byte) error {
-	draft, err := os.Create(filepath.Join(string(f), ".cnimux.draft"))
-	if err != nil {
-		return err
-	}
-	_, err = draft.Write(content)
-	if err = errors.Join(err, draft.Sync(), draft.Close()); err == nil {
-		err = os.Rename(draft.Name(), f.path(name))
-	}
-	if err != nil {
-		_ = os.Remove(draft.Name())
-	}
-	return err
+	return durable.Replace(f.path(name), filepath.Join(string(f), ".cnimux.draft"), content, 0o644)
 }

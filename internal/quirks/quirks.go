@@ -30,14 +30,17 @@ const (
 	Tuning     = "tuning"
 	VLAN       = "vlan"
 
-	// ClusterIPAM is this project's own IPAM plugin.
+	// This project's own.
 	ClusterIPAM = "cnimux-ipam"
+	Overlay     = "cnimux-overlay"
 )
 
 // Traits are a plugin's habits.
 type Traits struct {
 	// MakesLink: it makes the interface, and runs the binary that ipam.type names.
 	MakesLink bool
+	// Runs names further binaries that it always runs.
+	Runs []string
 	// LinkKind is the kind of link that it makes, and Module the kernel module for that.
 	LinkKind, Module string
 	// BypassesHost: its traffic does not pass through the host's IP stack.
@@ -86,6 +89,7 @@ var table = map[string]Traits{
 	"tap":      {MakesLink: true, ChecksLink: true, BypassesHost: true, Isolated: true},
 	"flannel":  {StateKey: "dataDir", StateDir: "/var/lib/cni/flannel"},
 	Cilium:     {BringsDefault: true},
+	Overlay:    {ChecksLink: true, LinkKind: "bridge", Module: "bridge", UsesNomad: true, Runs: []string{Bridge, HostLocal}},
 
 	Bandwidth: {Once: true},
 	Firewall:  {IPTables: true, Independent: true, RulesByAddress: true},
@@ -107,7 +111,7 @@ func Binaries(plugin config.Plugin) []string {
 	if Of(plugin.IPAM).IPAM || plugin.IPAM != "" && Of(plugin.Type).MakesLink {
 		return []string{plugin.Type, plugin.IPAM}
 	}
-	return []string{plugin.Type}
+	return append([]string{plugin.Type}, Of(plugin.Type).Runs...)
 }
 
 // UsesNomad reports whether a plugin or its IPAM is one of this project's.
@@ -118,6 +122,7 @@ func UsesNomad(plugin config.Plugin) bool {
 // routingSettings are the keys by which the reference plugins are told of routes.
 type routingSettings struct {
 	IsGateway, IsDefaultGateway, IPMasq bool
+	Masquerade                          *bool // an overlay's
 	IPAM                                struct{ Routes []struct{ Dst string } }
 }
 
@@ -132,6 +137,9 @@ func BringsDefault(network config.Network) bool {
 	for _, plugin := range network.Plugins {
 		settings := routingOf(plugin)
 		if settings.IsDefaultGateway || Of(plugin.Type).BringsDefault || Of(plugin.IPAM).BringsDefault {
+			return true
+		}
+		if plugin.Type == Overlay && (settings.Masquerade == nil || *settings.Masquerade) {
 			return true
 		}
 		for _, route := range settings.IPAM.Routes {

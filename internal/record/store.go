@@ -11,6 +11,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/cnimux/cnimux/internal/durable"
 )
 
 // What a key's files end with.
@@ -50,37 +52,12 @@ func (s Store) Save(r *Record) error {
 
 // write replaces a record's file with its last snapshot and the steps since.
 func (s Store) write(r *Record) error {
-	draft := s.path(r.Key, draftSuffix)
-	err := writeSynced(draft, r.disk.text())
-	if err == nil {
-		err = os.Rename(draft, s.path(r.Key, recordSuffix))
-	}
-	if err != nil {
-		_ = os.Remove(draft)
+	const private = 0o600 // plugins' settings may hold secrets
+	if err := durable.Replace(s.path(r.Key, recordSuffix), s.path(r.Key, draftSuffix), r.disk.text(), private); err != nil {
 		return unwritable(err)
 	}
 	r.disk.store, r.disk.appended, r.disk.outdated = s, 0, false
-	return unwritable(syncDir(string(s)))
-}
-
-func writeSynced(path string, data []byte) error {
-	// Plugins' settings may hold secrets.
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
-		return err
-	}
-	if _, err = file.Write(data); err == nil {
-		err = file.Sync()
-	}
-	return errors.Join(err, file.Close())
-}
-
-func syncDir(path string) error {
-	dir, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(dir.Sync(), dir.Close())
+	return unwritable(durable.SyncDir(string(s)))
 }
 
 func unwritable(err error) error {

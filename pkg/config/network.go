@@ -31,7 +31,7 @@ func (n Network) ValidateChild() error {
 	return nil
 }
 
-// Subnets returns the subnets that the chain's IPAM settings spell out.
+// Subnets returns the subnets that the chain's IPAM settings, or an overlay's, spell out.
 func (n Network) Subnets() []netip.Prefix {
 	var subnets []netip.Prefix
 	for _, plugin := range n.Plugins {
@@ -47,6 +47,9 @@ func (n Network) Subnets() []netip.Prefix {
 		spans := append(conf.IPAM.Addresses, conf.IPAM.span) //nolint:gocritic // conf is not used again
 		for _, set := range conf.IPAM.Ranges {
 			spans = append(spans, set...)
+		}
+		if plugin.Type == "cnimux-overlay" {
+			spans = []span{{Subnet: plugin.Setting("subnet")}, {Subnet: plugin.Setting("subnetIPv6")}}
 		}
 		for _, s := range spans {
 			if subnet, err := netip.ParsePrefix(s.Subnet + s.Address); err == nil {

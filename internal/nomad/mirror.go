@@ -1,0 +1,55 @@
+package nomad
+
+import (
+	"context"
+	"slices"
+	"time"
+)
+
+// Mirror is a copy of the variables under a prefix. It reads only those that have changed.
+type Mirror struct {
+	Prefix string
+	index  uint64
+	known  map[string]Variable
+}
+
+// Sync waits as long as limit for a change since the last Sync, and returns all
+// variables, by path. The first one does not wait. After an error the mirror is as it was.
+func (m *Mirror) Sync(ctx context.Context, store Variables, limit time.Duration) ([]Variable, error) {
+	index := m.index
+	m.index = 0 // after a failure, the first answer should not wait for a change
+	listing, err := store.Watch(ctx, m.Prefix, index, limit)
+	if err != nil {
+		return nil, err
+	}
+	all := listing.Variables
+	var changed []*Variable
+	for i, listed := range all {
+		if known := m.known[listed.Path]; known.Index == listed.Index && known.Modified.Equal(listed.Modified) {
+			all[i] = known
+		} else {
+			changed = append(changed, &all[i])
+		}
+	}
+	err = inParallel(ctx, len(changed), func(ctx context.Context, i int) error {
+		read, err := store.Get(ctx, changed[i].Path)
+		if read != nil {
+			*changed[i] = *read
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	all = slices.DeleteFunc(all, func(v Variable) bool { return v.Items == nil }) // deleted since the list
+	m.index, m.known = listing.Index, make(map[string]Variable, len(all))
+	for _, variable := range all {
+		m.known[variable.Path] = variable
+	}
+	return all, nil
+}
+
+// ReadAll returns the variables under a prefix, with their items.
+func (v Variables) ReadAll(ctx context.Context, prefix string) ([]Variable, error) {
+	return (&Mirror{Prefix: prefix}).Sync(ctx, v, 0)
+}

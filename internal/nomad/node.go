@@ -1,0 +1,170 @@
+package nomad
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/http"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/cnimux/cnimux/pkg/plan"
+)
+
+// Node is a Nomad client, as the servers know it.
+type Node struct {
+	ID, Name string
+	Ready    bool
+	Address  netip.Addr // that of its network_interface, at which its ports are mapped
+	Meta     map[string]string
+}
+
+// ask makes one request that needs a right, which is spelt as in an ACL policy.
+func (c *Client) ask(ctx context.Context, right string, request func(*api.QueryOptions) error) error {
+	ctx, cancel := context.WithTimeout(ctx, 15*time.Second)
+	defer cancel()
+	err := request((&api.QueryOptions{}).WithContext(ctx))
+	if isDenial(replyOf(err)) {
+		return c.asking(refusal(ErrDenied, fmt.Sprintf("the token is missing, unknown, or lacks %s; use one that has it", right)))
+	} else if err != nil {
+		return c.asking(c.diagnose(err))
+	}
+	return nil
+}
+
+// Meta returns the meta of the agent's own node. It is newer than the servers' copy.
+func (c *Client) Meta(ctx context.Context) (meta map[string]string, err error) {
+	err = c.ask(ctx, "node:read", func(query *api.QueryOptions) error {
+		reply, err := c.api.Nodes().Meta().Read("", query)
+		if err == nil {
+			meta = reply.Meta
+		}
+		return err
+	})
+	return meta, err
+}
+
+// SetMeta sets keys of the agent's own node, and leaves the others.
+func (c *Client) SetMeta(ctx context.Context, keys map[string]string) error {
+	request := &api.NodeMetaApplyRequest{Meta: map[string]*string{}}
+	for key, value := range keys {
+		request.Meta[key] = &value
+	}
+	return c.ask(ctx, "node:write", func(query *api.QueryOptions) error {
+		_, err := c.api.Nodes().Meta().Apply(request, query)
+		return err
+	})
+}
+
+// Self returns the agent's own node.
+func (c *Client) Self(ctx context.Context) (Node, error) {
+	var self struct {
+		Stats struct {
+			Client struct {
+				NodeID string `json:"node_id"`
+			}
+		}
+	}
+	err := c.ask(ctx, "agent:read", func(query *api.QueryOptions) error {
+		_, err := c.api.Raw().Query("/v1/agent/self", &self, query)
+		return err
+	})
+	if err != nil {
+		return Node{}, err
+	} else if self.Stats.Client.NodeID == "" {
+		return Node{}, fmt.Errorf("the agent at %s is no client; set NOMAD_ADDR to this node's own", c.address)
+	}
+	return c.node(ctx, self.Stats.Client.NodeID)
+}
+
+func (c *Client) node(ctx context.Context, id string) (Node, error) {
+	var node struct {
+		Name, Status     string
+		Attributes, Meta map[string]string
+	}
+	err := c.ask(ctx, "node:read", func(query *api.QueryOptions) error {
+		_, err := c.api.Raw().Query("/v1/node/"+id, &node, query)
+		if status, _ := replyOf(err); status == http.StatusNotFound {
+			return fmt.Errorf("the servers do not know node %s yet", id)
+		}
+		return err
+	})
+	address, _ := netip.ParseAddr(node.Attributes["unique.network.ip-address"])
+	return Node{ID: id, Name: node.Name, Ready: node.Status == api.NodeStatusReady, Address: address, Meta: node.Meta}, err
+}
+
+// Nodes returns every node, by name. Their meta takes a request for each.
+func (c *Client) Nodes(ctx context.Context) ([]Node, error) {
+	var stubs []listed
+	err := c.ask(ctx, "node:read", func(query *api.QueryOptions) error {
+		_, err := c.api.Raw().Query("/v1/nodes", &stubs, query)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	nodes := make([]Node, len(stubs))
+	err = inParallel(ctx, len(stubs), func(ctx context.Context, i int) (err error) {
+		nodes[i], err = c.node(ctx, stubs[i].ID)
+		return err
+	})
+	slices.SortFunc(nodes, func(a, b Node) int { return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.ID, b.ID)) })
+	return nodes, err
+}
+
+// Placed is an allocation that has not ended.
+type Placed struct {
+	ID, Name, Namespace, NodeID, NodeName string
+	// Group is the workload of some allocation of the same version of its group.
+	Group *plan.Workload
+}
+
+// Placed returns the allocations that have not ended, as far as the token may see them.
+func (c *Client) Placed(ctx context.Context) ([]Placed, error) {
+	type group struct {
+		Namespace, JobID, TaskGroup string
+		JobVersion                  uint64
+	}
+	var stubs []struct {
+		ID, Name, NodeID, NodeName string
+		group
+	}
+	query := &api.QueryOptions{Namespace: "*", Filter: `ClientStatus != "complete" and ClientStatus != "failed"`}
+	if _, err := c.api.Raw().Query("/v1/allocations", &stubs, query.WithContext(ctx)); err != nil {
+		return nil, c.unlisted(ctx, err)
+	}
+	var samples []string
+	sampleOf := map[group]int{}
+	for _, stub := range stubs {
+		if _, seen := sampleOf[stub.group]; !seen {
+			sampleOf[stub.group], samples = len(samples), append(samples, stub.ID)
+		}
+	}
+	workloads := make([]*plan.Workload, len(samples))
+	err := inParallel(ctx, len(samples), func(ctx context.Context, i int) (err error) {
+		workloads[i], err = c.Workload(ctx, samples[i])
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	var placed []Placed
+	for _, s := range stubs {
+		placed = append(placed, Placed{s.ID, s.Name, s.Namespace, s.NodeID, s.NodeName, workloads[sampleOf[s.group]]})
+	}
+	return placed, nil
+}
+
+// inParallel makes count requests, Workers at a time, and stops at the first error.
+func inParallel(ctx context.Context, count int, request func(context.Context, int) error) error {
+	workers, ctx := errgroup.WithContext(ctx)
+	workers.SetLimit(Workers)
+	for i := range count {
+		workers.Go(func() error { return request(ctx, i) })
+	}
+	return workers.Wait()
+}

@@ -1,0 +1,280 @@
+// Package overlay is cnimux-overlay: a routed network across nodes. Each node
+// holds a slice of the subnet, on a bridge, and reaches the others' through a tunnel.
+//
+// This package has the settings, a node's membership on disk, and the plugin,
+// which needs nothing else. Package datapath makes the kernel match a
+// membership, and package registry gets one from Nomad.
+package overlay
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math/big"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/utils"
+
+	"github.com/cnimux/cnimux/internal/quirks"
+	"github.com/cnimux/cnimux/pkg/config"
+)
+
+// Keys are the plugin's own.
+var Keys = []string{
+	"subnet", "subnetIPv6", "nodePrefix", "nodePrefixIPv6", "encrypt", "device", "vni", "port", "mtu", "masquerade", "nomad",
+}
+
+// The protocols' own ports.
+const (
+	vxlanPort     = 4789
+	wireGuardPort = 51820
+)
+
+const (
+	maxSliceBits = 16 // so an overlay has at most 65,536 nodes
+	maxVNI       = 1<<24 - 1
+	maxName      = 100 // leaves room in the path of a Nomad variable
+)
+
+// Config is an overlay's settings, with every default filled in that is the same on all nodes.
+type Config struct {
+	Name           string       `json:"name"`
+	Subnet         netip.Prefix `json:"subnet,omitzero"`
+	SubnetIPv6     netip.Prefix `json:"subnetIPv6,omitzero"`
+	NodePrefix     int          `json:"nodePrefix"`
+	NodePrefixIPv6 int          `json:"nodePrefixIPv6"`
+	Encrypt        bool         `json:"encrypt"`
+	Device         string       `json:"device,omitempty"`
+	VNI            int          `json:"vni"`
+	Port           int          `json:"port"`
+	MTU            int          `json:"mtu,omitempty"`
+	Masquerade     bool         `json:"masquerade"`
+}
+
+// KeyError is a fault in one of the plugin's keys.
+type KeyError struct{ Key, Msg string }
+
+func (e *KeyError) Error() string { return fmt.Sprintf("%q %s", e.Key, e.Msg) }
+
+func faultf(key, format string, args ...any) error {
+	return &KeyError{key, fmt.Sprintf(format, args...)}
+}
+
+// Of returns the settings of a network's overlay, or nil if it has none.
+func Of(network config.Network) (*Config, error) {
+	for _, plugin := range network.Plugins {
+		if plugin.Type == quirks.Overlay {
+			raw, _ := plugin.MarshalJSON()
+			return Parse(network.Name, raw)
+		}
+	}
+	return nil, nil
+}
+
+// Parse reads the plugin's object in the named network.
+func Parse(name string, raw []byte) (*Config, error) {
+	c := &Config{NodePrefix: 24, NodePrefixIPv6: 64, Masquerade: true}
+	written := struct {
+		*Config
+		Subnet     string `json:"subnet"`
+		SubnetIPv6 string `json:"subnetIPv6"`
+	}{Config: c}
+	err := json.Unmarshal(raw, &written)
+	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		return nil, wrongType(wrong)
+	} else if err != nil {
+		return nil, err
+	}
+	c.Name = name
+	c.VNI = cmp.Or(c.VNI, defaultVNI(name))
+	if c.Encrypt {
+		c.Port = cmp.Or(c.Port, wireGuardPort)
+	}
+	c.Port = cmp.Or(c.Port, vxlanPort)
+	if c.Subnet, err = ipv4.parse(written.Subnet, c.NodePrefix); err != nil {
+		return nil, err
+	}
+	if c.SubnetIPv6, err = ipv6.parse(written.SubnetIPv6, c.NodePrefixIPv6); err != nil {
+		return nil, err
+	}
+	if err = c.check(); err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+func wrongType(wrong *json.UnmarshalTypeError) error {
+	key := strings.TrimPrefix(wrong.Field, "Config.")
+	wanted := map[string]string{"int": "a whole number, with no quotes", "bool": "true or false, with no quotes"}
+	return faultf(key, "must be %s", cmp.Or(wanted[wrong.Type.String()], "a string"))
+}
+
+// defaultVNI stays clear of the small numbers that people and other programs choose.
+func defaultVNI(name string) int {
+	const first = 1 << 16
+	sum := sha256.Sum256([]byte(name))
+	return first + int(binary.BigEndian.Uint32(sum[:])%(maxVNI-first))
+}
+
+// family is what differs between the keys for IPv4 and for IPv6.
+type family struct {
+	subnetKey, prefixKey, example string
+	bits                          int
+}
+
+var (
+	ipv4 = family{"subnet", "nodePrefix", "10.64.0.0/16", 32}
+	ipv6 = family{"subnetIPv6", "nodePrefixIPv6", "fd64::/48", 128}
+)
+
+func (f family) parse(text string, nodePrefix int) (netip.Prefix, error) {
+	if text == "" {
+		return netip.Prefix{}, nil
+	}
+	subnet, err := netip.ParsePrefix(text)
+	smallest := f.bits - 2 // a gateway and one allocation
+	switch address := subnet.Addr(); {
+	case err != nil, address.BitLen() != f.bits, address.Is4In6(), !address.IsGlobalUnicast():
+		return subnet, faultf(f.subnetKey, "is %.60q; write a subnet such as %q", text, f.example)
+	case subnet != subnet.Masked():
+		return subnet, faultf(f.subnetKey, "is an address, not a subnet; write %q", subnet.Masked())
+	case nodePrefix <= subnet.Bits() || nodePrefix > smallest:
+		return subnet, faultf(f.prefixKey, "is %d, which leaves no room for several nodes' slices in %s; "+
+			"use a larger subnet, or a prefix from %d to %d", nodePrefix, subnet, subnet.Bits()+1, smallest)
+	}
+	return subnet, nil
+}
+
+func (c *Config) check() error {
+	switch {
+	case len(c.Name) > maxName:
+		return faultf("name", "is over %d characters; shorten it", maxName)
+	case len(c.Subnets()) == 0:
+		return faultf("subnet", `is missing; add one such as %q, or a "subnetIPv6"`, ipv4.example)
+	case c.VNI < 1 || c.VNI > maxVNI:
+		return faultf("vni", "must be from 1 to %d", maxVNI)
+	case c.Port < 1 || c.Port > 65535:
+		return faultf("port", "must be from 1 to 65535")
+	case c.MTU != 0 && (c.MTU < c.leastMTU() || c.MTU > 65000):
+		return faultf("mtu", "must be from %d to 65000; leave it out to follow the underlay", c.leastMTU())
+	case c.Device != "" && utils.ValidateInterfaceName(c.Device) != nil:
+		return faultf("device", "is %.60q, which no device can be called; name the one that reaches the other nodes", c.Device)
+	}
+	return nil
+}
+
+func (c *Config) leastMTU() int {
+	if c.SubnetIPv6.IsValid() {
+		return 1280
+	}
+	return 576
+}
+
+// MTUOver returns the overlay's MTU on an underlay.
+func (c *Config) MTUOver(u Underlay) (int, error) {
+	header := 20 + 8 // IPv4 and UDP
+	if u.Address.Is6() {
+		header += 20
+	}
+	if c.Encrypt {
+		header += 32
+	} else {
+		header += 8 + 14 // VXLAN and Ethernet
+	}
+	room := min(u.MTU-header, 65000)
+	if needed := max(c.MTU, c.leastMTU()); needed > room {
+		return 0, fmt.Errorf(`%s has room for an MTU of %d, and the overlay needs %d; raise the device's, or lower "mtu"`,
+			u.Device, room, needed)
+	}
+	return cmp.Or(c.MTU, room), nil
+}
+
+// Subnets returns one for each family that the overlay has.
+func (c *Config) Subnets() []netip.Prefix {
+	return slices.DeleteFunc([]netip.Prefix{c.Subnet, c.SubnetIPv6}, func(p netip.Prefix) bool { return !p.IsValid() })
+}
+
+func (c *Config) nodePrefix(subnet netip.Prefix) int {
+	if subnet.Addr().Is4() {
+		return c.NodePrefix
+	}
+	return c.NodePrefixIPv6
+}
+
+// Capacity returns how many slices there are.
+func (c *Config) Capacity() int {
+	bits := maxSliceBits
+	for _, subnet := range c.Subnets() {
+		bits = min(bits, c.nodePrefix(subnet)-subnet.Bits())
+	}
+	return 1 << bits
+}
+
+// Slice returns the prefixes of the slice with an index, one for each of Subnets.
+func (c *Config) Slice(index int) (prefixes []netip.Prefix) {
+	for _, subnet := range c.Subnets() {
+		base, bits := subnet.Addr().AsSlice(), c.nodePrefix(subnet)
+		offset := new(big.Int).Lsh(big.NewInt(int64(index%c.Capacity())), uint(8*len(base)-bits))
+		first, _ := netip.AddrFromSlice(offset.Add(offset, new(big.Int).SetBytes(base)).FillBytes(base))
+		prefixes = append(prefixes, netip.PrefixFrom(first, bits))
+	}
+	return prefixes
+}
+
+// Keeps reports whether a slice has all of its prefixes under these settings too.
+// A larger subnet with the same start keeps them, and so does a further family.
+func (c *Config) Keeps(index int, prefixes []netip.Prefix) bool {
+	own := c.Slice(index)
+	lost := func(p netip.Prefix) bool { return !slices.Contains(own, p) }
+	return index < c.Capacity() && !slices.ContainsFunc(prefixes, lost)
+}
+
+// Tunnel spells what two nodes must agree on to talk.
+func (c *Config) Tunnel() string {
+	if c.Encrypt {
+		return fmt.Sprintf("WireGuard on port %d", c.Port)
+	}
+	return fmt.Sprintf("VXLAN %d on port %d", c.VNI, c.Port)
+}
+
+// ciliumPorts are the defaults of Cilium's tunnels.
+var ciliumPorts = map[int]string{8472: "VXLAN", 6081: "Geneve", 51871: "WireGuard"}
+
+// ClashWithCilium says why the overlay cannot share a node with Cilium, if it cannot.
+func (c *Config) ClashWithCilium() error {
+	if protocol, taken := ciliumPorts[c.Port]; taken {
+		return faultf("port", "is %d, which Cilium takes for %s; choose another", c.Port, protocol)
+	}
+	return nil
+}
+
+// ClashWith says why two overlays cannot have their tunnels on one node, if they cannot.
+func (c *Config) ClashWith(other *Config) error {
+	switch {
+	case c.Name == other.Name, c.Port != other.Port:
+	case c.Encrypt || other.Encrypt:
+		return faultf("port", "is %d, as in overlay %q, and WireGuard shares none; set another, such as %d", c.Port, other.Name, c.Port+1)
+	case c.VNI == other.VNI:
+		return faultf("vni", "is %d, as in overlay %q; set another, or leave it out", c.VNI, other.Name)
+	}
+	return nil
+}
+
+// Overlap says which of some other network's subnets overlaps the overlay's, if one does.
+func (c *Config) Overlap(whose string, subnets ...netip.Prefix) error {
+	for _, own := range c.Subnets() {
+		if i := slices.IndexFunc(subnets, own.Overlaps); i >= 0 {
+			key := ipv4.subnetKey
+			if own.Addr().Is6() {
+				key = ipv6.subnetKey
+			}
+			return faultf(key, "%s overlaps %s of %s; choose another", own, subnets[i], whose)
+		}
+	}
+	return nil
+}

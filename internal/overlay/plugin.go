@@ -1,0 +1,187 @@
+package overlay
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"log/slog"
+	"net/netip"
+	"path/filepath"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/types"
+	types100 "github.com/containernetworking/cni/pkg/types/100"
+
+	"github.com/cnimux/cnimux/internal/cniproto"
+	"github.com/cnimux/cnimux/internal/delegate"
+	"github.com/cnimux/cnimux/internal/host"
+	"github.com/cnimux/cnimux/internal/overlay/datapath"
+	"github.com/cnimux/cnimux/internal/quirks"
+	"github.com/cnimux/cnimux/internal/sandbox"
+	"github.com/cnimux/cnimux/pkg/config"
+	"github.com/cnimux/cnimux/pkg/result"
+)
+
+// Plugin is cnimux-overlay. No verb needs the agent or a server.
+var Plugin = cniproto.Plugin{Name: quirks.Overlay, Add: add, Del: del, Check: check, Status: status, GC: gc}
+
+// limit bounds a call, for which every other allocation on the node waits.
+const limit = 30 * time.Second
+
+type object = map[string]any
+
+func folderFor(r *cniproto.Request) Folder {
+	return FolderOf(cmp.Or(r.Getenv(cniproto.EnvStateDir), config.DefaultStateDir), r.Name)
+}
+
+func poolOf(r *cniproto.Request) host.Pool {
+	return host.Pool(filepath.Join(folderFor(r).path(leasesDir), r.Name))
+}
+
+func add(ctx context.Context, r *cniproto.Request) ([]byte, error) {
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	cfg, err := Parse(r.Name, r.Config)
+	if err != nil {
+		return nil, cniproto.Coded(types.ErrInvalidNetworkConfig, err)
+	}
+	folder := folderFor(r)
+	if unlock, err := folder.Lock(ctx); err == nil {
+		defer unlock()
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		return nil, cniproto.Coded(types.ErrTryAgainLater, err)
+	}
+	spec, err := rejoin(ctx, folder, cfg)
+	if err != nil {
+		return nil, cniproto.Coded(types.ErrTryAgainLater, err)
+	}
+	made, err := plug(ctx, r, spec)
+	if err != nil {
+		return nil, err
+	}
+	return result.Encode(made, r.CNIVersion)
+}
+
+// rejoin makes the overlay from the disk if it is not there, as after a reboot
+// that the agent has yet to catch up with. No interface is made on half of one.
+func rejoin(ctx context.Context, folder Folder, cfg *Config) (datapath.Spec, error) {
+	m, err := folder.Current(cfg)
+	if err != nil {
+		return datapath.Spec{}, err
+	}
+	spec, err := m.Spec(nil)
+	if err != nil || spec.InPlace() {
+		return spec, err
+	}
+	devices, err := ReadDevices()
+	if err != nil {
+		return spec, err
+	} else if !m.IsOf(devices, "") {
+		return spec, errors.New("the overlay's slice on this disk is another machine's, or the underlay is not up; start cnimux-agent")
+	}
+	if spec.Peers, err = folder.Peers(); err == nil {
+		_, err = spec.Apply(ctx)
+	}
+	return spec, err
+}
+
+// plug makes the interface. If that fails it leaves nothing, also under a runtime that sends no DEL.
+func plug(ctx context.Context, r *cniproto.Request, spec datapath.Spec) (*types100.Result, error) {
+	taken := hasInterface(r)
+	made, err := runBridge(ctx, r, "ADD", object{"mtu": spec.MTU, "ipam": ipamOf(folderFor(r), spec)})
+	if err == nil {
+		err = spec.TagPorts(made.Interfaces)
+	}
+	if err != nil && !taken {
+		err = cniproto.Join(err, del(context.WithoutCancel(ctx), r))
+	}
+	return made, err
+}
+
+func hasInterface(r *cniproto.Request) bool {
+	ns, err := sandbox.Open(r.Netns)
+	defer ns.Close()
+	return err == nil && ns.Has(r.Interface)
+}
+
+func ipamOf(folder Folder, spec datapath.Spec) object {
+	var ranges [][]object
+	var routes []object
+	for i, slice := range spec.Slice {
+		gateway := datapath.Gateway(slice)
+		ranges = append(ranges, []object{{"subnet": slice, "gateway": gateway}})
+		routes = append(routes, object{"dst": spec.Subnets[i], "gw": gateway})
+		if spec.Masquerade {
+			routes = append(routes, object{"dst": netip.PrefixFrom(gateway, 0).Masked(), "gw": gateway})
+		}
+	}
+	return object{"type": quirks.HostLocal, "dataDir": folder.path(leasesDir), "ranges": ranges, "routes": routes}
+}
+
+// del reads neither settings nor membership, so it works whatever has become of them.
+func del(ctx context.Context, r *cniproto.Request) error {
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	if _, err := runBridge(ctx, r, "DEL", object{}); err != nil {
+		return err
+	}
+	return poolOf(r).Release(ctx, r.ContainerID, r.Interface)
+}
+
+func check(ctx context.Context, r *cniproto.Request) error {
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	// host-local wants a range, but finds a container's lease by its id, in any.
+	ipam := object{"type": quirks.HostLocal, "dataDir": folderFor(r).path(leasesDir), "subnet": "192.0.2.0/24"}
+	_, err := runBridge(ctx, r, "CHECK", object{"ipam": ipam})
+	return err
+}
+
+// status succeeds without a slice too: Nomad sends no DEL after a STATUS that failed.
+func status(_ context.Context, r *cniproto.Request) error {
+	const notAvailable = 50
+	_, err := Parse(r.Name, r.Config)
+	return cniproto.Coded(notAvailable, err)
+}
+
+// gc releases the leases of all but the runtime's list. Their interfaces went with their namespaces.
+func gc(ctx context.Context, r *cniproto.Request) error {
+	valid, listed, err := r.ValidAttachments()
+	if err != nil || !listed {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	return poolOf(r).ReleaseAllBut(ctx, valid)
+}
+
+// runBridge passes on only what CNI itself defines, so that no key of the bridge plugin's can undo the overlay.
+func runBridge(ctx context.Context, r *cniproto.Request, command string, keys object) (*types100.Result, error) {
+	var given map[string]json.RawMessage
+	if err := json.Unmarshal(r.Config, &given); err != nil {
+		return nil, err
+	}
+	for _, key := range []string{"args", "runtimeConfig", "dns"} {
+		if given[key] != nil {
+			keys[key] = given[key]
+		}
+	}
+	keys["type"], keys["bridge"] = quirks.Bridge, datapath.BridgeOf(r.Name)
+	call := delegate.Call{
+		Command: command, Network: config.Network{Name: r.Name, CNIVersion: r.CNIVersion},
+		ContainerID: r.ContainerID, Netns: r.Netns, Interface: r.Interface, Args: r.Args,
+	}
+	var err error
+	if call.Plugin, err = call.Plugin.With(keys); err != nil {
+		return nil, err
+	}
+	if command == "CHECK" {
+		if call.Prev, err = result.Decode(given["prevResult"]); err != nil {
+			return nil, cniproto.Coded(types.ErrDecodingFailure, err)
+		}
+	}
+	runner := &delegate.Runner{Path: r.Path, Environ: r.Environ, Log: slog.New(slog.NewTextHandler(r.Stderr, nil)), Nested: true}
+	return runner.Run(ctx, call)
+}
