@@ -9,18 +9,10 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	"github.com/cnimux/cnimux/cmd/internal/cmdline"
 	"github.com/cnimux/cnimux/internal/engine"
 	"github.com/cnimux/cnimux/internal/record"
 	"github.com/cnimux/cnimux/internal/routing"
-)
-
-// The states of an allocation.
-const (
-	whole      = "whole"
-	halfMade   = "half-made"
-	stale      = "stale"
-	unreadable = "unreadable"
-	unknown    = "unknown"
 )
 
 // allocation is a record as list and inspect show it. Its JSON is promised to
@@ -72,7 +64,7 @@ type stored struct {
 // engine returns the engine of the key's folder. It goes by each record's own
 // CNI_PATH, unless the command was given one.
 func (s stored) engine(c *cli.Context) engine.Engine {
-	site := siteOf(c)
+	site := cmdline.Site(c)
 	e := engine.Engine{Store: s.store, Environ: os.Environ(), Log: site.Log}
 	if c.IsSet("cni-path") {
 		e.Path = site.Path
@@ -100,7 +92,7 @@ func describeAll(c *cli.Context, keys []stored) ([]allocation, error) {
 	for _, key := range keys {
 		rec, err := key.store.Load(key.Key)
 		if _, unusable := errors.AsType[*record.Unusable](err); unusable {
-			all = append(all, allocation{ID: key.ContainerID, Network: key.Network, State: unreadable, Reason: err.Error(), Attachments: []attachment{}})
+			all = append(all, allocation{ID: key.ContainerID, Network: key.Network, State: engine.Unreadable, Reason: err.Error(), Attachments: []attachment{}})
 		} else if err != nil {
 			return nil, err
 		} else if rec != nil {
@@ -115,12 +107,12 @@ func describe(ctx context.Context, e engine.Engine, rec *record.Record) allocati
 		ID: rec.ContainerID, Network: rec.Network, Job: jobOf(rec), Netns: rec.Namespace.Path, Created: rec.Created,
 		Attachments: []attachment{},
 	}
-	view.State, view.Reason = stateOf(ctx, e, rec)
+	view.State, view.Reason = e.Condition(rec, e.Judge(ctx, rec))
 	if rec.Cilium != nil {
 		view.Labels = rec.Cilium.Labels
 	}
 	var routes routing.Status
-	if rec.State == record.Ready && view.State != stale && view.State != unknown {
+	if rec.State == record.Ready && view.State != engine.Stale && view.State != engine.Unseen {
 		routes, _ = e.Routing(rec) // the state has the reason if they cannot be read
 	}
 	view.DefaultRoute, view.DefaultRouteIPv6 = routes.DefaultRoute, routes.DefaultRoute6
@@ -142,23 +134,6 @@ func describe(ctx context.Context, e engine.Engine, rec *record.Record) allocati
 		view.Attachments = append(view.Attachments, shown)
 	}
 	return view
-}
-
-func stateOf(ctx context.Context, e engine.Engine, rec *record.Record) (state, reason string) {
-	switch verdict := e.Judge(ctx, rec); {
-	case verdict.Fate == engine.Dead, rec.State == record.Deleting:
-		return stale, verdict.Reason
-	case verdict.Fate == engine.Uncertain:
-		return unknown, verdict.Reason
-	case verdict.Fate == engine.Displaced, verdict.Fate == engine.Interrupted:
-		return halfMade, verdict.Reason
-	case rec.State != record.Ready:
-		return halfMade, "its ADD is running or was killed; the next ADD or DEL undoes it, or gc once its namespace is gone"
-	}
-	if err := e.Fault(rec); err != nil {
-		return halfMade, err.Error()
-	}
-	return whole, ""
 }
 
 func jobOf(rec *record.Record) *job {

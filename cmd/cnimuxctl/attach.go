@@ -7,6 +7,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	"github.com/cnimux/cnimux/cmd/internal/cmdline"
 	"github.com/cnimux/cnimux/internal/record"
 	"github.com/cnimux/cnimux/pkg/config"
 	"github.com/cnimux/cnimux/pkg/plan"
@@ -36,7 +37,7 @@ func attach(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	use, err := siteOf(c).Find(key.Network)
+	use, err := cmdline.Site(c).Find(key.Network)
 	if err != nil {
 		return err
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	"github.com/cnimux/cnimux/cmd/internal/cmdline"
 	"github.com/cnimux/cnimux/internal/audit"
 	"github.com/cnimux/cnimux/internal/text"
 )
@@ -20,7 +21,7 @@ func doctorCommand() *cli.Command {
 }
 
 func doctor(c *cli.Context) error {
-	checks := siteOf(c).Doctor(c.Context)
+	checks := cmdline.Site(c).Doctor(c.Context)
 	err := show(c, checks, func(p *page) {
 		var rows [][]string
 		for _, check := range checks {

@@ -1,43 +1,31 @@
 package main
 
 import (
-	"log/slog"
-	"path/filepath"
-
 	"github.com/urfave/cli/v2"
 
-	"github.com/cnimux/cnimux/internal/audit"
+	"github.com/cnimux/cnimux/cmd/internal/cmdline"
+	"github.com/cnimux/cnimux/internal/nomad"
 	"github.com/cnimux/cnimux/internal/record"
 	"github.com/cnimux/cnimux/pkg/config"
 )
 
-// nomadCNIPath is the default of Nomad's cni_path since 1.11.2.
-const nomadCNIPath = "/opt/cni/bin:/usr/libexec/cni"
+var switchFlag = cmdline.Switch
 
-func commonFlags() []cli.Flag {
-	return []cli.Flag{
-		&cli.StringFlag{Name: "conf-dir", EnvVars: []string{"NETCONFPATH"}, Usage: "look for conflists in `DIRS`", DefaultText: "/opt/cni/config:/etc/cni/net.d"},
-		&cli.StringFlag{Name: "cni-path", EnvVars: []string{"CNI_PATH"}, Usage: "look for plugins in `DIRS`", Value: nomadCNIPath},
-		&cli.StringFlag{Name: "state-dir", Usage: "read records from `DIR`", DefaultText: config.DefaultStateDir + " and every conflist's stateDir"},
-		&cli.BoolFlag{Name: "json", Usage: "print JSON", DisableDefaultText: true},
-	}
-}
+func commonFlags() []cli.Flag { return append(cmdline.FolderFlags(), switchFlag("json", "print JSON")) }
 
-func siteOf(c *cli.Context) audit.Site {
-	return audit.Site{
-		ConfDirs: filepath.SplitList(c.String("conf-dir")),
-		Path:     filepath.SplitList(c.String("cni-path")),
-		Log:      slog.New(slog.DiscardHandler),
-	}
-}
+// clusterFlags are a command's own, and those of any that works on the shared state.
+func clusterFlags(own ...cli.Flag) []cli.Flag { return append(own, cmdline.NamespaceFlag()) }
 
-func storesOf(c *cli.Context) []record.Store {
-	if dir := c.String("state-dir"); dir != "" {
-		return []record.Store{record.Store(dir)}
-	}
-	var stores []record.Store
-	for _, dir := range siteOf(c).StateDirs() {
+func storesOf(c *cli.Context) (stores []record.Store) {
+	for _, dir := range cmdline.Site(c).StateDirs() {
 		stores = append(stores, record.Store(dir))
 	}
 	return stores
+}
+
+// connect reaches Nomad as this host's conflists do, if it has any.
+func connect(c *cli.Context) (*nomad.Client, error) { return connectAs(c, cmdline.Site(c).Nomad()) }
+
+func connectAs(c *cli.Context, given *config.Nomad) (*nomad.Client, error) {
+	return nomad.Connect(cmdline.Nomad(c, given))
 }

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/cnimux/cnimux/internal/audit"
+	"github.com/cnimux/cnimux/internal/catalog"
 	"github.com/cnimux/cnimux/internal/planner"
 	"github.com/cnimux/cnimux/internal/record"
 )
@@ -21,6 +22,7 @@ type forecast struct {
 	Ports        string    `json:"ports"`
 	DNS          []string  `json:"dns"` // the interfaces whose nameservers replace the node's
 	Labels       []string  `json:"labels,omitempty"`
+	Constraint   []string  `json:"constraint"` // the lines of a block that keeps the job on nodes that offer the networks
 	Warnings     []string  `json:"warnings,omitempty"`
 }
 
@@ -52,10 +54,22 @@ func forecastOf(use audit.Use, p *planner.Plan) forecast {
 		}
 		f.Attachments = append(f.Attachments, shown)
 	}
+	f.Constraint = catalog.Constraint(required(use, p)...)
 	if endpoint := p.Endpoint(); endpoint != nil {
 		f.Labels = endpoint.Labels
 	}
 	return f
+}
+
+// required returns the conflist, and each network without which its ADD would fail.
+func required(use audit.Use, p *planner.Plan) []string {
+	names := []string{use.Outer.Name}
+	for _, a := range p.Attachments {
+		if !a.Optional && !slices.Contains(names, a.Name) {
+			names = append(names, a.Name)
+		}
+	}
+	return names
 }
 
 func (f forecast) write(p *page) {
@@ -78,6 +92,11 @@ func (f forecast) write(p *page) {
 	}
 	p.section(heading, args)
 	p.section("Cilium labels", f.Labels)
+	block := []string{"constraint {"}
+	for _, line := range f.Constraint {
+		block = append(block, "  "+line)
+	}
+	p.section("With cnimux-agent, this keeps the job on nodes where that works", append(block, "}"))
 	p.section("Warnings", f.Warnings)
 }
 

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/urfave/cli/v2"
+
+	"github.com/cnimux/cnimux/internal/engine"
 )
 
 func inspectCommand() *cli.Command {
@@ -41,7 +43,7 @@ func (alloc allocation) write(p *page) {
 	if alloc.Reason != "" {
 		rows = append(rows, []string{"Reason", alloc.Reason})
 	}
-	if alloc.State != unreadable {
+	if alloc.State != engine.Unreadable {
 		rows = append(rows, alloc.Job.row(), []string{"Netns", alloc.Netns}, []string{"Created", alloc.Created.Format(time.RFC3339)})
 	}
 	p.table(rows, 1)

@@ -8,6 +8,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	"github.com/cnimux/cnimux/cmd/internal/cmdline"
 	"github.com/cnimux/cnimux/internal/audit"
 	"github.com/cnimux/cnimux/internal/ipam"
 	"github.com/cnimux/cnimux/internal/text"
@@ -205,7 +206,7 @@ func importLeases(c *cli.Context) error {
 
 func networksToImport(c *cli.Context) ([]audit.LeasingNetwork, error) {
 	names := c.Args().Slice()
-	networks := slices.DeleteFunc(siteOf(c).LeasingNetworks(), func(n audit.LeasingNetwork) bool {
+	networks := slices.DeleteFunc(cmdline.Site(c).LeasingNetworks(), func(n audit.LeasingNetwork) bool {
 		return !slices.Contains(names, n.Name) && (len(names) > 0 || !n.Clustered)
 	})
 	for _, name := range names {

@@ -82,7 +82,9 @@ func commands() []*cli.Command {
 		doctorCommand(),
 		setupCommand(),
 		ipamCommand(),
+		networkCommand(),
 		policyCommand(),
+		overlayCommand(),
 		versionCommand(),
 		completionCommand(),
 		manCommand(),
@@ -110,7 +112,7 @@ func noCommand(c *cli.Context) error {
 		return cli.ShowSubcommandHelp(c)
 	}
 	var names []string
-	for _, command := range c.Command.Subcommands {
+	for _, command := range c.Command.VisibleCommands() {
 		names = append(names, command.Name)
 	}
 	if nearest, near := text.Nearest(c.Args().First(), names); near {

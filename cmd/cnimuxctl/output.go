@@ -16,6 +16,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/cnimux/cnimux/internal/audit"
+	"github.com/cnimux/cnimux/internal/engine"
 	"github.com/cnimux/cnimux/internal/ipam"
 	"github.com/cnimux/cnimux/internal/nomad"
 	"github.com/cnimux/cnimux/internal/text"
@@ -23,9 +24,9 @@ import (
 
 // colours gives the words that are coloured their SGR codes.
 var colours = map[string]int{
-	"ok": 32, whole: 32, undone: 32, repaired: 32,
-	audit.Warning: 33, halfMade: 33, stale: 33,
-	audit.Error: 31, "FAIL": 31, failed: 31, unreadable: 31,
+	"ok": 32, engine.Whole: 32, undone: 32, repaired: 32,
+	audit.Warning: 33, engine.HalfMade: 33, engine.Stale: 33,
+	audit.Error: 31, "FAIL": 31, failed: 31, engine.Unreadable: 31,
 	ipam.Imported: 32, string(nomad.Running): 32, string(nomad.Finished): 33, string(nomad.Lost): 31, string(nomad.Forgotten): 31,
 }
 

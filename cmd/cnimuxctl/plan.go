@@ -11,6 +11,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	"github.com/cnimux/cnimux/cmd/internal/cmdline"
 	"github.com/cnimux/cnimux/internal/audit"
 	"github.com/cnimux/cnimux/internal/nomad"
 	"github.com/cnimux/cnimux/internal/planner"
@@ -34,7 +35,7 @@ func planCommand() *cli.Command {
 		},
 		Before: arguments(1),
 		BashComplete: completeWith(func(c *cli.Context) (names []string) {
-			for _, use := range siteOf(c).Uses() {
+			for _, use := range cmdline.Site(c).Uses() {
 				names = append(names, use.Outer.Name)
 			}
 			return names
@@ -44,7 +45,7 @@ func planCommand() *cli.Command {
 }
 
 func showPlan(c *cli.Context) error {
-	use, err := siteOf(c).Find(strings.TrimPrefix(c.Args().First(), "cni/"))
+	use, err := cmdline.Site(c).Find(strings.TrimPrefix(c.Args().First(), "cni/"))
 	if err != nil {
 		return err
 	}

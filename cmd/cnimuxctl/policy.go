@@ -1,45 +1,65 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"io"
-	"os"
 
 	"github.com/urfave/cli/v2"
 
+	"github.com/cnimux/cnimux/internal/nomad"
 	"github.com/cnimux/cnimux/internal/policy"
 )
 
+var policies = stock{noun: "policy", prefix: nomad.PrefixCilium}
+
 func policyCommand() *cli.Command {
 	return &cli.Command{
-		Name:  "policy",
-		Usage: "keep Cilium policies for every node",
-		Subcommands: []*cli.Command{{
-			Name:        "validate",
-			Usage:       "check files as put does, without Nomad",
-			ArgsUsage:   "FILE...",
-			Description: examples("cnimuxctl policy validate policies/*.yaml", "before a merge"),
-			Action:      validatePolicies,
-		}},
+		Name:        "policy",
+		Usage:       "keep Cilium policies for every node",
+		Description: examples("cnimuxctl policy put db.yaml", "each node's cnimux-agent gives it to Cilium"),
+		Subcommands: []*cli.Command{
+			policies.putCommand("db.yaml", putPolicies),
+			policies.getCommand("db"),
+			policies.listCommand("show the policies", listPolicies),
+			policies.deleteCommand("db", nil),
+			{
+				Name:        "validate",
+				Usage:       "check files as put does, without Nomad",
+				ArgsUsage:   "FILE...",
+				Description: examples("cnimuxctl policy validate policies/*.yaml", "before a merge"),
+				Action:      validatePolicies,
+			},
+		},
 	}
 }
 
-// readPolicies checks a file, or standard input for "-".
 func readPolicies(path string) ([]policy.Policy, error) {
-	file := os.Stdin
-	if path != "-" {
-		var err error
-		if file, err = os.Open(path); err != nil {
-			return nil, err
-		}
-		defer file.Close()
-	}
-	content, err := io.ReadAll(io.LimitReader(file, policy.MaxFile+1))
+	content, err := readInput(path, policy.MaxFile)
 	if err != nil {
 		return nil, err
 	}
 	return policy.Parse(path, content)
+}
+
+func putPolicies(c *cli.Context, _ shelved) (drafts []draft, err error) {
+	all, err := readPolicies(c.Args().First())
+	for _, p := range all {
+		drafts = append(drafts, draft{p.Name, p.Canonical, p.Warnings})
+	}
+	return drafts, err
+}
+
+func listPolicies(c *cli.Context, s shelved) error {
+	all, rows := []storedText{}, [][]string{{"POLICY", "INDEX", "CHANGED", "FAULT"}}
+	for _, d := range s.all {
+		if d.Err == nil {
+			_, d.Err = policy.Recheck(d.Name, d.Text)
+		}
+		one := describeStored(d)
+		all, rows = append(all, one), append(rows, []string{one.Name, fmt.Sprint(one.Index), one.changed(), cmp.Or(one.Error, "-")})
+	}
+	return show(c, all, func(p *page) { policies.table(p, rows) })
 }
 
 // policyFile is validate's verdict on one file.
@@ -58,12 +78,12 @@ func validatePolicies(c *cli.Context) error {
 	var faults, warnings int
 	for _, path := range c.Args().Slice() {
 		file := policyFile{File: path, Policies: map[string]string{}}
-		policies, err := readPolicies(path)
+		checked, err := readPolicies(path)
 		if err != nil {
 			file.Error = err.Error()
 			faults++
 		}
-		for _, p := range policies {
+		for _, p := range checked {
 			file.Policies[p.Name] = string(p.Canonical)
 			file.Warnings = append(file.Warnings, p.Warnings...)
 		}

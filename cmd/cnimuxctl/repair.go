@@ -94,7 +94,7 @@ func repairOne(c *cli.Context, key stored) mended {
 	case err != nil:
 		one.Outcome, one.Error = failed, text.Line(err.Error(), 2000)
 	case faults == nil:
-		one.Outcome = whole
+		one.Outcome = engine.Whole
 	case c.Bool("dry-run"):
 		one.Outcome = wouldRepair
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	"github.com/cnimux/cnimux/cmd/internal/cmdline"
 	"github.com/cnimux/cnimux/internal/audit"
 	"github.com/cnimux/cnimux/internal/text"
 )
@@ -22,7 +23,7 @@ func validateCommand() *cli.Command {
 }
 
 func validate(c *cli.Context) error {
-	report, err := siteOf(c).Validate(c.Args().Slice())
+	report, err := cmdline.Site(c).Validate(c.Args().Slice())
 	if err != nil {
 		return err
 	}

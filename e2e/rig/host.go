@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -16,13 +17,16 @@ import (
 // Where things are on a test host. All but Scratch are the product's defaults.
 const (
 	BinDir   = "/opt/cni/bin"    // cnimux, the reference plugins and fault
-	ToolDir  = "/opt/tools"      // cnimuxctl, cnitool and probe; on the path
+	ToolDir  = "/opt/tools"      // on the path
 	ConfDir  = "/opt/cni/config" // outer conflists
 	ChildDir = ConfDir + "/cnimux.d"
 	StateDir = "/var/lib/cni/cnimux"
 	Scratch  = "/run/scratch" // the test's own files
 	tempDir  = "/run/tmp"
 )
+
+// tools are the programs that go into ToolDir.
+var tools = []string{"cnimuxctl", "cnimux-agent", "cnitool", "probe"}
 
 // Host is the throwaway machine that a test runs on.
 type Host struct {
@@ -77,7 +81,7 @@ func (h *Host) Install(dir string) {
 	h.Must(err)
 	for _, program := range programs {
 		link := filepath.Join(BinDir, filepath.Base(program))
-		if name := filepath.Base(program); name == "cnimuxctl" || name == "cnitool" || name == "probe" {
+		if name := filepath.Base(program); slices.Contains(tools, name) {
 			link = filepath.Join(ToolDir, name)
 		}
 		_ = os.Remove(link)

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -65,6 +64,7 @@ func (s Site) Doctor(ctx context.Context) []Check {
 		d.use(s, u)
 	}
 	d.pools(s)
+	d.overlays(s)
 	d.docker()
 	d.allocations(s)
 	return d.checks
@@ -186,7 +186,7 @@ func (d *doctor) plugin(plugin config.Plugin, subnets []netip.Prefix) {
 		}
 	}
 	if plugin.IPAM == quirks.DHCP {
-		d.dhcp(cmp.Or(plugin.Setting("ipam", "daemonSocketPath"), "/run/cni/dhcp.sock"))
+		d.dhcp(dhcpSocket(plugin))
 	}
 }
 
@@ -278,11 +278,5 @@ func (d *doctor) iptables(name string) {
 }
 
 func (d *doctor) dhcp(socket string) {
-	d.check("DHCP daemon "+socket, func(ctx context.Context) (string, error) {
-		conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
-		if err != nil {
-			return "", withFix(err, "start it with: dhcp daemon")
-		}
-		return "listening", conn.Close()
-	})
+	d.check("DHCP daemon "+socket, func(ctx context.Context) (string, error) { return "listening", dialDHCP(ctx, socket) })
 }

@@ -79,6 +79,9 @@ func judgePlugin(plugin config.Plugin, first bool) (remarks []remark) {
 			"%s fails every job that has no transparent_proxy; unless all have one, leave it out and attach %s",
 			plugin.Type, config.NomadBridge))
 	}
+	if isOverlay(plugin) {
+		remarks = append(remarks, judgeOverlay(plugin)...)
+	}
 	if plugin.IPAM == quirks.HostLocal {
 		remarks = append(remarks, under(place("ipam"), judgeRanges(plugin))...)
 	}

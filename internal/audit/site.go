@@ -19,6 +19,7 @@ import (
 type Site struct {
 	ConfDirs []string // the folders of conflists; the plugin's defaults if empty
 	Path     []string // the folders of binaries
+	StateDir string   // if set, the only folder of records, and the agent's
 	Log      *slog.Logger
 }
 
@@ -48,6 +49,9 @@ func (s Site) Uses() []Use {
 // StateDirs returns every folder in which the site may have records. A conflist
 // that no longer parses counts too: its allocations still hold addresses.
 func (s Site) StateDirs() []string {
+	if s.StateDir != "" {
+		return []string{s.StateDir}
+	}
 	dirs := []string{config.DefaultStateDir}
 	for _, dir := range s.Dirs() {
 		for _, file := range catalog.ReadDir(dir) {

@@ -86,6 +86,7 @@ func (s Site) Validate(targets []string) (*Report, error) {
 			pools = append(pools, p)
 		}
 	}
+	r.checkOverlays(s, files)
 	slices.SortStableFunc(r.Findings, func(a, b Finding) int { return cmp.Or(cmp.Compare(a.File, b.File), cmp.Compare(a.Line, b.Line)) })
 	return r, nil
 }

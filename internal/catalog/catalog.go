@@ -155,6 +155,9 @@ func (f *File) Scrape(key string) (values []string) {
 	return values
 }
 
+// ErrUndefined is in the error for a name that no file has, broken or not.
+var ErrUndefined = errors.New("no file")
+
 // missing explains why no file gave the name.
 func (c *Catalog) missing(name string) error {
 	for _, file := range c.files {
@@ -176,6 +179,6 @@ func (c *Catalog) missing(name string) error {
 			fix = fmt.Sprintf("did you mean %q? If not, %s", nearest, fix)
 		}
 	}
-	return fmt.Errorf("no file in %s defines it; %s, or if other nodes have it and run cnimux-agent, add constraint { %s }",
-		strings.Join(c.Dirs, ", "), fix, strings.Join(Constraint(name), ", "))
+	return fmt.Errorf("%w in %s defines it; %s, or if other nodes have it and run cnimux-agent, add constraint { %s }",
+		ErrUndefined, strings.Join(c.Dirs, ", "), fix, strings.Join(Constraint(name), ", "))
 }

@@ -1,6 +1,7 @@
 package ipam
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/binary"
@@ -15,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cnimux/cnimux/internal/durable"
 	"github.com/cnimux/cnimux/internal/wait"
 	"github.com/cnimux/cnimux/pkg/config"
 )
@@ -180,27 +182,16 @@ func (n *note) save() error {
 	if err = os.MkdirAll(filepath.Dir(n.file), 0o700); err != nil {
 		return unwritable(err)
 	}
-	durable, draft := len(n.Held) > 0, n.file+draftSuffix
-	if err = os.WriteFile(draft, data, 0o600); err == nil && durable {
-		err = syncPath(draft)
-	}
-	if err == nil {
+	draft := n.file + draftSuffix
+	if len(n.Held) > 0 {
+		err = cmp.Or(durable.Replace(n.file, draft, data, 0o600), durable.SyncDir(filepath.Dir(n.file)))
+	} else if err = os.WriteFile(draft, data, 0o600); err == nil {
 		err = os.Rename(draft, n.file)
 	}
 	if err != nil {
 		_ = os.Remove(draft)
-	} else if durable {
-		err = syncPath(filepath.Dir(n.file))
 	}
 	return unwritable(err)
-}
-
-func syncPath(path string) error {
-	file, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(file.Sync(), file.Close())
 }
 
 // move changes a note's state, durably: one that came back as attached after
@@ -218,7 +209,7 @@ func (l ledger) move(n *note, state string) error {
 		return unwritable(err)
 	}
 	n.file = to
-	return unwritable(syncPath(filepath.Dir(from)))
+	return unwritable(durable.SyncDir(filepath.Dir(from)))
 }
 
 // After a reboot with the servers down, each allocation would wait for them in

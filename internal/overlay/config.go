@@ -13,6 +13,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"math/big"
 	"net/netip"
 	"slices"
@@ -21,6 +22,7 @@ import (
 	"github.com/containernetworking/cni/pkg/utils"
 
 	"github.com/cnimux/cnimux/internal/quirks"
+	"github.com/cnimux/cnimux/internal/text"
 	"github.com/cnimux/cnimux/pkg/config"
 )
 
@@ -59,7 +61,7 @@ type Config struct {
 // KeyError is a fault in one of the plugin's keys.
 type KeyError struct{ Key, Msg string }
 
-func (e *KeyError) Error() string { return fmt.Sprintf("%q %s", e.Key, e.Msg) }
+func (e *KeyError) Error() string { return fmt.Sprintf("%.60q %s", e.Key, e.Msg) }
 
 func faultf(key, format string, args ...any) error {
 	return &KeyError{key, fmt.Sprintf(format, args...)}
@@ -90,6 +92,9 @@ func Parse(name string, raw []byte) (*Config, error) {
 	} else if err != nil {
 		return nil, err
 	}
+	if err = refuseUnknownKeys(raw); err != nil {
+		return nil, err
+	}
 	c.Name = name
 	c.VNI = cmp.Or(c.VNI, defaultVNI(name))
 	if c.Encrypt {
@@ -106,6 +111,25 @@ func Parse(name string, raw []byte) (*Config, error) {
 		return nil, err
 	}
 	return c, nil
+}
+
+// cniKeys are those that CNI lets any plugin's object have.
+var cniKeys = []string{"type", "name", "cniVersion", "cniVersions", "capabilities", "args", "dns", "runtimeConfig", "prevResult", "$schema"}
+
+// refuseUnknownKeys is stricter than most plugins, since a misspelt "encrypt" would send all in the clear.
+func refuseUnknownKeys(raw []byte) error {
+	var given map[string]json.RawMessage
+	_ = json.Unmarshal(raw, &given) // it has been read once
+	for _, key := range slices.Sorted(maps.Keys(given)) {
+		if slices.Contains(Keys, key) || slices.Contains(cniKeys, key) || strings.HasPrefix(key, "cni.dev/") {
+			continue
+		}
+		if nearest, near := text.Nearest(key, Keys); near {
+			return faultf(key, "is no key of an overlay's; did you mean %q?", nearest)
+		}
+		return faultf(key, "is no key of an overlay's; remove it, or use one of %s", strings.Join(Keys, ", "))
+	}
+	return nil
 }
 
 func wrongType(wrong *json.UnmarshalTypeError) error {
@@ -132,15 +156,15 @@ var (
 	ipv6 = family{"subnetIPv6", "nodePrefixIPv6", "fd64::/48", 128}
 )
 
-func (f family) parse(text string, nodePrefix int) (netip.Prefix, error) {
-	if text == "" {
+func (f family) parse(written string, nodePrefix int) (netip.Prefix, error) {
+	if written == "" {
 		return netip.Prefix{}, nil
 	}
-	subnet, err := netip.ParsePrefix(text)
+	subnet, err := netip.ParsePrefix(written)
 	smallest := f.bits - 2 // a gateway and one allocation
 	switch address := subnet.Addr(); {
 	case err != nil, address.BitLen() != f.bits, address.Is4In6(), !address.IsGlobalUnicast():
-		return subnet, faultf(f.subnetKey, "is %.60q; write a subnet such as %q", text, f.example)
+		return subnet, faultf(f.subnetKey, "is %.60q; write a subnet such as %q", written, f.example)
 	case subnet != subnet.Masked():
 		return subnet, faultf(f.subnetKey, "is an address, not a subnet; write %q", subnet.Masked())
 	case nodePrefix <= subnet.Bits() || nodePrefix > smallest:

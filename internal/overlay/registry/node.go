@@ -276,8 +276,20 @@ func (n *Node) Retire(ctx context.Context, network string) (out Outcome, gone bo
 		n.Log.Info("the node has left an overlay", "network", network)
 		return Outcome{Trouble: err}, err == nil
 	}
-	out = n.maintain(ctx, folder, m, &m.Config)
-	return Outcome{Trouble: cmp.Or(err, out.Unusable, out.Trouble), Peers: out.Peers}, false
+	out = n.Keep(ctx, network)
+	out.Trouble = cmp.Or(err, out.Trouble)
+	return out, false
+}
+
+// Keep keeps an overlay working with the settings that it last had.
+func (n *Node) Keep(ctx context.Context, network string) Outcome {
+	folder := overlay.FolderOf(n.StateDir, network)
+	m, err := n.load(ctx, folder)
+	if m == nil {
+		return Outcome{Trouble: err}
+	}
+	out := n.maintain(ctx, folder, m, &m.Config)
+	return Outcome{Trouble: cmp.Or(out.Unusable, out.Trouble), Peers: out.Peers}
 }
 
 func (n *Node) release(ctx context.Context, m *overlay.Membership) error {

@@ -1,0 +1,107 @@
+// Cnimux-agent is the optional daemon on each node. The plugins never wait for it.
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/cnimux/cnimux/cmd/internal/cmdline"
+	"github.com/cnimux/cnimux/internal/agent"
+	"github.com/cnimux/cnimux/internal/manpage"
+	"github.com/cnimux/cnimux/internal/text"
+	"github.com/cnimux/cnimux/internal/version"
+	"github.com/cnimux/cnimux/pkg/config"
+)
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // a second signal kills
+	if err := newApp().RunContext(ctx, os.Args); err != nil {
+		message := text.Line(err.Error(), 2000)
+		if errors.Is(err, os.ErrPermission) {
+			message += "; run it as root"
+		}
+		fmt.Fprintln(os.Stderr, "cnimux-agent:", message)
+		os.Exit(1)
+	}
+}
+
+func newApp() *cli.App {
+	return &cli.App{
+		Name:    "cnimux-agent",
+		Usage:   "bring the cluster's networks and policies to this node, offer those that work, and keep them whole",
+		Version: version.Version,
+		Description: "It reaches Nomad by Nomad's environment variables, else as this host's conflists do.\n\nExamples:\n" +
+			"  sudo cnimux-agent --token-file /etc/cnimux/agent.token          # as a daemon\n" +
+			"  sudo cnimux-agent --token-file /etc/cnimux/agent.token --once   # from a timer",
+		Flags: append(cmdline.FolderFlags(),
+			cmdline.NamespaceFlag(),
+			&cli.StringFlag{Name: "token-file", Usage: "read the Nomad token from `FILE`, and again whenever it is refused"},
+			&cli.StringFlag{Name: "listen", Value: "127.0.0.1:9646", Usage: "serve /metrics and /healthz at `ADDRESS`, or if it is empty, not at all"},
+			&cli.StringFlag{Name: "cilium-policy-dir", Usage: "put the cluster's policies in `DIR`, which is Cilium's static-cnp-path"},
+			cmdline.Switch("no-repair", "never change a running allocation"),
+			cmdline.Switch("once", "do everything once, and exit"),
+			&cli.BoolFlag{Name: "man", Hidden: true}),
+		HideHelpCommand: true,
+		OnUsageError:    func(_ *cli.Context, err error, _ bool) error { return fmt.Errorf("%w; see cnimux-agent --help", err) },
+		Action:          run,
+	}
+}
+
+func run(c *cli.Context) error {
+	if c.Bool("man") {
+		page, err := manpage.Render(newApp())
+		fmt.Print(page)
+		return err
+	} else if c.Args().Present() {
+		return fmt.Errorf("it takes only flags, not %q; see cnimux-agent --help", c.Args().First())
+	}
+	options := optionsOf(c)
+	if err := agent.Lock(); err != nil {
+		return err
+	}
+	a := agent.New(options)
+	if c.Bool("once") {
+		return a.Once(c.Context)
+	}
+	if address := c.String("listen"); address != "" {
+		listener, err := net.Listen("tcp", address)
+		if err != nil {
+			return fmt.Errorf("%w; give --listen another address", err)
+		}
+		server := &http.Server{Handler: a.Handler(), ReadTimeout: 10 * time.Second, WriteTimeout: time.Minute}
+		defer server.Close()
+		go func() { _ = server.Serve(listener) }() // it ends only by Close
+	}
+	options.Log.Info("cnimux-agent has started", "version", version.Version)
+	a.Run(c.Context)
+	return nil
+}
+
+func optionsOf(c *cli.Context) agent.Options {
+	site := cmdline.Site(c)
+	options := agent.Options{
+		Site: site, PolicyDir: c.String("cilium-policy-dir"), Repair: !c.Bool("no-repair"),
+		Log: slog.New(slog.NewTextHandler(os.Stderr, nil)),
+		Nomad: func() *config.Nomad {
+			settings := cmdline.Nomad(c, site.Nomad())
+			settings.TokenFile = cmp.Or(c.String("token-file"), settings.TokenFile)
+			return settings
+		},
+	}
+	if c.IsSet("cni-path") {
+		options.PluginPath = site.Path
+	}
+	return options
+}

@@ -1,0 +1,195 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/cnimux/cnimux/internal/audit"
+	"github.com/cnimux/cnimux/internal/catalog"
+	"github.com/cnimux/cnimux/internal/definitions"
+	"github.com/cnimux/cnimux/internal/nomad"
+	"github.com/cnimux/cnimux/internal/overlay"
+	"github.com/cnimux/cnimux/internal/overlay/registry"
+	"github.com/cnimux/cnimux/pkg/config"
+)
+
+var networks = stock{noun: "network", prefix: nomad.PrefixNetworks}
+
+func networkCommand() *cli.Command {
+	return &cli.Command{
+		Name:        "network",
+		Usage:       "keep network definitions for every node",
+		Description: examples("cnimuxctl network put storage.conflist", "each node's cnimux-agent installs it"),
+		Subcommands: []*cli.Command{
+			networks.putCommand("storage.conflist", putNetwork),
+			networks.getCommand("storage"),
+			networks.listCommand("show which nodes offer each network, and why the others do not", listNetworks),
+			networks.deleteCommand("storage", usersOf),
+		},
+	}
+}
+
+func putNetwork(c *cli.Context, s shelved) ([]draft, error) {
+	content, err := readInput(c.Args().First(), 2*definitions.MaxSize) // it may be UTF-16
+	if err != nil {
+		return nil, err
+	}
+	file := catalog.Parse(c.Args().First(), content)
+	var others []config.Network
+	for _, d := range s.all {
+		if network, err := definitions.Check(catalog.Parse(d.Name, d.Text)); err == nil && d.Name != file.Name {
+			others = append(others, network)
+		}
+	}
+	network, _ := definitions.Check(file) // the report has the fault
+	cfg, _ := overlay.Of(network)
+	var nodes []nomad.Node
+	if cfg != nil {
+		if nodes, err = s.nodesForOverlay(c, cfg); err != nil {
+			return nil, err
+		}
+	}
+	d := draft{name: file.Name, text: tidy(file.Text)}
+	for _, f := range audit.ValidateDefinition(file, others, nodes).Findings {
+		finding := fmt.Sprintf("%s:%d:%d: %s", f.File, f.Line, f.Column, f.Message)
+		if f.Severity == audit.Error {
+			return nil, errors.New(finding)
+		}
+		d.warnings = append(d.warnings, finding)
+	}
+	return []draft{d}, nil
+}
+
+// nodesForOverlay fails if the settings would take from a node the addresses that it has.
+func (s shelved) nodesForOverlay(c *cli.Context, cfg *overlay.Config) ([]nomad.Node, error) {
+	held, err := registry.List(c.Context, s.Store, cfg.Name)
+	if err = cmp.Or(err, registry.Renumbers(cfg, held[cfg.Name])); err != nil {
+		return nil, err
+	}
+	return s.client.Nodes(c.Context)
+}
+
+// tidy drops the blanks that stand where comments and carriage returns were.
+func tidy(strict []byte) (text []byte) {
+	for line := range strings.Lines(strings.ReplaceAll(string(strict), "\t", "  ")) {
+		if line = strings.TrimRight(strings.ReplaceAll(line, "\r", " "), " \n"); line != "" {
+			text = append(text, line+"\n"...)
+		}
+	}
+	return text
+}
+
+// placement is a network as list shows it. Its JSON is promised to users.
+type placement struct {
+	storedText
+	Stored  bool                `json:"stored"` // if not, it is in files on the nodes
+	Nodes   []string            `json:"nodes"`
+	Lacking map[string][]string `json:"lacking"` // the other nodes, by reason
+}
+
+func listNetworks(c *cli.Context, s shelved) error {
+	nodes, err := s.client.Nodes(c.Context)
+	if err != nil {
+		return err
+	}
+	all := placements(s.all, nodes)
+	return show(c, all, func(p *page) {
+		rows, lacks := [][]string{{"NETWORK", "INDEX", "OFFERED", "NODES"}}, []string{}
+		for _, one := range all {
+			index := "local"
+			if one.Stored {
+				index = fmt.Sprint(one.Index)
+			}
+			rows = append(rows, []string{one.Name, index, fmt.Sprintf("%d/%d", len(one.Nodes), len(nodes)), someOf(one.Nodes)})
+			if one.Error != "" {
+				lacks = append(lacks, one.Name+": "+one.Error)
+			}
+			for _, reason := range slices.Sorted(maps.Keys(one.Lacking)) {
+				lacks = append(lacks, fmt.Sprintf("%s on %s: %s", one.Name, someOf(one.Lacking[reason]), reason))
+			}
+		}
+		networks.table(p, rows)
+		p.section("Not offered", lacks)
+	})
+}
+
+func someOf(names []string) string {
+	const shown = 8
+	if len(names) > shown {
+		return fmt.Sprintf("%s and %d more", orDash(names[:shown]...), len(names)-shown)
+	}
+	return orDash(names...)
+}
+
+// placements returns, by name, the stored networks and all that any node speaks of.
+func placements(stored []definitions.Definition, nodes []nomad.Node) []placement {
+	byName := map[string]placement{}
+	offers, made := make([]definitions.Offer, len(nodes)), make([]bool, len(nodes))
+	for i, node := range nodes {
+		offers[i], made[i] = definitions.OfferIn(node.Meta)
+		for _, name := range slices.AppendSeq(slices.Clip(offers[i].Networks), maps.Keys(offers[i].Reasons)) {
+			byName[name] = placement{storedText: storedText{Name: name}}
+		}
+	}
+	for _, d := range stored {
+		if d.Err == nil {
+			_, d.Err = definitions.Check(catalog.Parse("its text", d.Text))
+		}
+		byName[d.Name] = placement{storedText: describeStored(d), Stored: true}
+	}
+	all := []placement{}
+	for _, name := range slices.Sorted(maps.Keys(byName)) {
+		one := byName[name]
+		one.Nodes, one.Lacking = []string{}, map[string][]string{}
+		for i, node := range nodes {
+			if reason := one.lack(node, offers[i], made[i]); reason != "" {
+				one.Lacking[reason] = append(one.Lacking[reason], node.Name)
+			} else {
+				one.Nodes = append(one.Nodes, node.Name)
+			}
+		}
+		all = append(all, one)
+	}
+	return all
+}
+
+// lack returns why a node does not offer the network, or "".
+func (p placement) lack(node nomad.Node, offer definitions.Offer, made bool) string {
+	switch {
+	case !node.Ready:
+		return "the node is not ready"
+	case !made:
+		return "no cnimux-agent has set its meta; start one, with a token that has node:write"
+	case slices.Contains(offer.Networks, p.Name):
+		return ""
+	case p.Stored:
+		return cmp.Or(offer.Reasons[p.Name], "its agent has not reported it yet; that takes up to 10 s, if it runs")
+	}
+	return cmp.Or(offer.Reasons[p.Name], "it has no such file")
+}
+
+// usersOf goes by the jobs, and so misses what cnimuxctl attach has added.
+func usersOf(c *cli.Context, s shelved, network string) (users []user, err error) {
+	nodes, err := s.client.Nodes(c.Context)
+	if err != nil {
+		return nil, err
+	}
+	offers := map[string]definitions.Offer{}
+	for _, node := range nodes {
+		offers[node.ID], _ = definitions.OfferIn(node.Meta)
+	}
+	placed, err := s.client.Placed(c.Context)
+	for _, alloc := range placed {
+		if offers[alloc.NodeID].Gives(alloc.Group, network) {
+			users = append(users, user{alloc.ID, alloc.Name, alloc.Namespace, alloc.NodeName})
+		}
+	}
+	slices.SortFunc(users, func(a, b user) int { return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name)) })
+	return users, err
+}

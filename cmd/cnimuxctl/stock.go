@@ -1,0 +1,307 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/aymanbagabas/go-udiff"
+	"github.com/urfave/cli/v2"
+
+	"github.com/cnimux/cnimux/internal/definitions"
+	"github.com/cnimux/cnimux/internal/nomad"
+	"github.com/cnimux/cnimux/internal/text"
+)
+
+// This file has what the network and policy commands share.
+
+// stock is one kind of text that is stored for every node.
+type stock struct{ noun, prefix string }
+
+// shelved is all that is stored of a kind, as it was when the command began.
+type shelved struct {
+	definitions.Shelf
+	stock
+	client *nomad.Client
+	all    []definitions.Definition
+}
+
+// electionPatience lets a command outlast the choice of a new leader.
+const electionPatience = 5 * time.Second
+
+// onCluster is the action of a command that works on the shared state.
+func onCluster(action func(*cli.Context, *nomad.Client) error) cli.ActionFunc {
+	return func(c *cli.Context) error {
+		client, err := connect(c)
+		if err != nil {
+			return err
+		}
+		defer client.Close()
+		var cancel context.CancelFunc
+		c.Context, cancel = context.WithTimeout(c.Context, 5*time.Minute)
+		defer cancel()
+		return action(c, client)
+	}
+}
+
+func (k stock) action(action func(*cli.Context, shelved) error) cli.ActionFunc {
+	return onCluster(func(c *cli.Context, client *nomad.Client) (err error) {
+		s := shelved{stock: k, client: client, Shelf: definitions.Shelf{Store: client.Variables(electionPatience), Prefix: k.prefix}}
+		if s.all, err = s.List(c.Context); err != nil {
+			return err
+		}
+		return action(c, s)
+	})
+}
+
+// find returns a definition with index 0 for one that is not stored.
+func (s shelved) find(name string) (definitions.Definition, error) {
+	var names []string
+	for _, d := range s.all {
+		if d.Name == name {
+			return d, nil
+		}
+		names = append(names, d.Name)
+	}
+	fix := fmt.Sprintf("see cnimuxctl %s list", s.noun)
+	if nearest, near := text.Nearest(name, names); near {
+		fix = fmt.Sprintf("did you mean %q?", nearest)
+	}
+	return definitions.Definition{}, fmt.Errorf("the cluster has no %s %q; %s", s.noun, name, fix)
+}
+
+func (k stock) table(p *page, rows [][]string) {
+	if len(rows) == 1 {
+		p.line("no %s is stored; see cnimuxctl %[1]s put", k.noun)
+		return
+	}
+	p.table(rows, noColumn)
+}
+
+// readInput reads a file, or standard input for "-".
+func readInput(path string, limit int) ([]byte, error) {
+	file := os.Stdin
+	if path != "-" {
+		var err error
+		if file, err = os.Open(path); err != nil {
+			return nil, err
+		}
+		defer file.Close()
+	}
+	content, err := io.ReadAll(io.LimitReader(file, int64(limit)+1))
+	if len(content) > limit {
+		return nil, fmt.Errorf("%s: it is over the limit of %d KiB; split or shorten it", path, limit>>10)
+	}
+	return content, err
+}
+
+// storedText is a definition as the commands show it. Its JSON is promised to users.
+type storedText struct {
+	Name    string    `json:"name"`
+	Index   uint64    `json:"index"`
+	Changed time.Time `json:"changed,omitzero"`
+	Text    string    `json:"text,omitempty"`
+	Error   string    `json:"error,omitempty"`
+}
+
+func describeStored(d definitions.Definition) storedText {
+	s := storedText{Name: d.Name, Index: d.Index, Changed: d.Modified.UTC()}
+	if d.Err != nil {
+		s.Error = text.Line(d.Err.Error(), 500)
+	}
+	return s
+}
+
+func (s storedText) changed() string { return s.Changed.Local().Format(time.DateTime) }
+
+// draft is a checked text that is to be stored.
+type draft struct {
+	name     string
+	text     []byte
+	warnings []string
+}
+
+// change is what put or delete did. Its JSON is promised to users.
+type change struct {
+	Name     string   `json:"name"`
+	Outcome  string   `json:"outcome"` // created, updated, unchanged or deleted
+	DryRun   bool     `json:"dryRun,omitempty"`
+	Index    uint64   `json:"index"`
+	Diff     string   `json:"diff,omitempty"`
+	Warnings []string `json:"warnings,omitempty"`
+	Users    []user   `json:"users,omitempty"`
+}
+
+// user is an allocation that has a network.
+type user struct {
+	ID        string `json:"id"`
+	Name      string `json:"name"`
+	Namespace string `json:"namespace"`
+	Node      string `json:"node"`
+}
+
+func (k stock) write(p *page, one change) {
+	for line := range strings.Lines(one.Diff) {
+		p.line("%s", strings.TrimSuffix(line, "\n"))
+	}
+	for _, warning := range one.Warnings {
+		fmt.Fprintf(p, "%s: ", p.paint("warning"))
+		p.line("%s", warning)
+	}
+	if one.DryRun && one.Outcome != "unchanged" {
+		p.line("%s %s: would be %s", k.noun, one.Name, one.Outcome)
+	} else {
+		p.line("%s %s: %s (index %d)", k.noun, one.Name, one.Outcome, one.Index)
+	}
+	var users []string
+	for _, u := range one.Users {
+		users = append(users, fmt.Sprintf("%s  %s/%s on %s", shortID(u.ID), u.Namespace, u.Name, u.Node))
+	}
+	p.section("These allocations keep it until they stop, and cannot be replaced:", users)
+}
+
+func changeFlags() []cli.Flag {
+	return clusterFlags(switchFlag("dry-run", "change nothing"),
+		&cli.Uint64Flag{Name: "check-index", Usage: "only if the stored version is still `INDEX`; 0 means none", DefaultText: "any"})
+}
+
+func checkIndex(c *cli.Context, name string, stored definitions.Definition) error {
+	if c.IsSet("check-index") && c.Uint64("check-index") != stored.Index {
+		return fmt.Errorf("%q is at index %d, not %d: someone else has changed it; get it, and try again",
+			name, stored.Index, c.Uint64("check-index"))
+	}
+	return nil
+}
+
+func (k stock) putCommand(example string, read func(*cli.Context, shelved) ([]draft, error)) *cli.Command {
+	return &cli.Command{
+		Name:      "put",
+		Usage:     "check a file, show what it changes, and store it for every node",
+		ArgsUsage: "FILE|-",
+		Description: examples(
+			fmt.Sprintf("cnimuxctl %s put --dry-run %s", k.noun, example), "see the difference",
+			fmt.Sprintf("cnimuxctl %s put %s", k.noun, example), "store it"),
+		Flags:  changeFlags(),
+		Before: arguments(1),
+		Action: k.action(func(c *cli.Context, s shelved) error {
+			drafts, err := read(c, s)
+			if err != nil {
+				return err
+			}
+			return s.putAll(c, drafts)
+		}),
+	}
+}
+
+// putAll shows what it has stored even if a later one fails.
+func (s shelved) putAll(c *cli.Context, drafts []draft) (err error) {
+	changes := []change{}
+	for _, d := range drafts {
+		var one change
+		if one, err = s.put(c, d); err != nil {
+			break
+		}
+		changes = append(changes, one)
+	}
+	if err != nil && c.Bool("json") {
+		return err
+	}
+	shown := show(c, changes, func(p *page) {
+		for _, one := range changes {
+			s.write(p, one)
+		}
+	})
+	return cmp.Or(err, shown)
+}
+
+func (s shelved) put(c *cli.Context, d draft) (change, error) {
+	stored, _ := s.find(d.name)
+	one := change{Name: d.name, Outcome: "updated", DryRun: c.Bool("dry-run"), Index: stored.Index, Warnings: d.warnings}
+	one.Diff = udiff.Unified("stored", c.Args().First(), string(stored.Text), string(d.text))
+	switch err := checkIndex(c, d.name, stored); {
+	case err != nil:
+		return one, err
+	case stored.Err != nil && !c.IsSet("check-index"):
+		return one, fmt.Errorf("%w, or replace it with --check-index %d", stored.Err, stored.Index)
+	case slices.Equal(stored.Text, d.text):
+		one.Outcome = "unchanged"
+		return one, nil
+	case stored.Index == 0:
+		one.Outcome = "created"
+	}
+	if one.DryRun {
+		return one, nil
+	}
+	written, err := s.Put(c.Context, d.name, stored.Index, d.text)
+	one.Index = written.Index
+	return one, err
+}
+
+func (k stock) getCommand(example string) *cli.Command {
+	return &cli.Command{
+		Name:        "get",
+		Usage:       "print what is stored",
+		ArgsUsage:   "NAME",
+		Description: examples(fmt.Sprintf("cnimuxctl %s get %s", k.noun, example), "as the nodes get it"),
+		Flags:       clusterFlags(),
+		Before:      arguments(1),
+		Action: k.action(func(c *cli.Context, s shelved) error {
+			d, err := s.find(c.Args().First())
+			if err = cmp.Or(err, d.Err); err != nil {
+				return err
+			}
+			shown := describeStored(d)
+			shown.Text = string(d.Text)
+			return show(c, shown, func(p *page) {
+				for line := range strings.Lines(shown.Text) {
+					p.line("%s", strings.TrimSuffix(line, "\n"))
+				}
+			})
+		}),
+	}
+}
+
+func (k stock) listCommand(usage string, list func(*cli.Context, shelved) error) *cli.Command {
+	return &cli.Command{
+		Name:        "list",
+		Usage:       usage,
+		Description: examples(fmt.Sprintf("cnimuxctl %s list --json", k.noun), "for a script"),
+		Flags:       clusterFlags(),
+		Before:      arguments(0),
+		Action:      k.action(list),
+	}
+}
+
+// deleteCommand takes nil for users if allocations have no hold on the kind.
+func (k stock) deleteCommand(example string, users func(*cli.Context, shelved, string) ([]user, error)) *cli.Command {
+	return &cli.Command{
+		Name:        "delete",
+		Usage:       "remove it from every node",
+		ArgsUsage:   "NAME",
+		Description: examples(fmt.Sprintf("cnimuxctl %s delete --dry-run %s", k.noun, example), "see what that would touch"),
+		Flags:       changeFlags(),
+		Before:      arguments(1),
+		Action: k.action(func(c *cli.Context, s shelved) error {
+			d, err := s.find(c.Args().First())
+			if err = cmp.Or(err, checkIndex(c, d.Name, d)); err != nil {
+				return err
+			}
+			one := change{Name: d.Name, Outcome: "deleted", DryRun: c.Bool("dry-run"), Index: d.Index}
+			if users != nil {
+				one.Users, err = users(c, s, d.Name)
+			}
+			if err == nil && !one.DryRun {
+				err = s.Delete(c.Context, d)
+			}
+			if err != nil {
+				return err
+			}
+			return show(c, one, func(p *page) { k.write(p, one) })
+		}),
+	}
+}

@@ -1,0 +1,305 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"syscall"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/cnimux/cnimux/internal/docker"
+	"github.com/cnimux/cnimux/internal/engine"
+	"github.com/cnimux/cnimux/internal/ipam"
+	"github.com/cnimux/cnimux/internal/nomad"
+	"github.com/cnimux/cnimux/internal/quirks"
+	"github.com/cnimux/cnimux/internal/record"
+	"github.com/cnimux/cnimux/internal/sandbox"
+)
+
+// Each round only stats a record and its namespace. It looks closer when either
+// has changed, and otherwise seldom, so that an idle node costs next to nothing.
+const (
+	lookEvery    = 5 * time.Minute
+	firstLookGap = 2 * time.Second
+	// canaryEvery is how often one allocation's rules on the host are checked. A flush takes everyone's.
+	canaryEvery = time.Minute
+	// dockerStart is how long dockerd may take to bring its containers back.
+	dockerStart = time.Minute
+	// resumeTime is how long after a boot Nomad may still resume an allocation, for which ADD needs its record.
+	resumeTime = 15 * time.Minute
+	workers    = 4
+)
+
+// deed is what upkeep does about a record.
+type deed int
+
+const (
+	nothing deed = iota
+	later        // nothing yet; look again soon
+	collect
+	repair
+)
+
+// situation is all that a deed rests on.
+type situation struct {
+	verdict   engine.Verdict
+	ready     bool // its ADD has finished
+	resumable bool // Nomad may yet send ADD for it, after a reboot
+	suspect   bool // a link that it hangs on has flapped, or the host's rules may be gone
+	mayRepair bool
+}
+
+func (s situation) deed() deed {
+	switch fate := s.verdict.Fate; {
+	case fate == engine.Uncertain, fate == engine.Dead && s.resumable:
+		return later
+	case s.verdict.Collectable():
+		return collect
+	case !s.mayRepair || !s.ready:
+		return nothing
+	case fate == engine.Displaced, s.suspect:
+		return repair
+	}
+	return nothing
+}
+
+// tracked is what upkeep remembers of a record.
+type tracked struct {
+	store record.Store
+	key   record.Key
+	mark  mark
+	due   time.Time
+
+	netns     string
+	networks  []string
+	hostLinks []string
+	hostRules bool // it has some
+	condition string
+
+	flapped  []string // until a repair has seen to them
+	suspect  bool
+	mended   bool // its last repair found something
+	failures int
+	fault    error
+}
+
+// mark changes when a record is written, or its namespace goes or is replaced.
+type mark struct {
+	written time.Time
+	inode   uint64
+}
+
+func (t *tracked) currentMark() mark {
+	var stat syscall.Stat_t
+	_ = syscall.Stat(t.netns, &stat) // one that is gone has inode 0
+	return mark{t.store.Written(t.key), stat.Ino}
+}
+
+type recordID struct {
+	store record.Store
+	key   record.Key
+}
+
+type upkeep struct {
+	*Agent
+	records    map[recordID]*tracked
+	lastCanary time.Time
+}
+
+func newUpkeep(a *Agent) *upkeep {
+	return &upkeep{Agent: a, records: map[recordID]*tracked{}, lastCanary: time.Now()}
+}
+
+func (u *upkeep) run(ctx context.Context) error {
+	now, stateDirs := time.Now(), u.Site.StateDirs()
+	faults := []error{u.list(stateDirs)}
+	flapped, canary := u.flaps.take(now), u.pickCanary(now)
+	dockerIsStarting := false
+	if socket, err := os.Stat(docker.Socket); err == nil {
+		dockerIsStarting = now.Sub(socket.ModTime()) < dockerStart
+	}
+	var group errgroup.Group
+	group.SetLimit(workers)
+	for _, t := range u.records {
+		t.noteFlaps(flapped, now)
+		if mark := t.currentMark(); mark != t.mark {
+			t.mark, t.due, t.failures = mark, now, 0
+		}
+		awaitsDocker := dockerIsStarting && t.condition == engine.Unseen && docker.Manages(t.netns)
+		if !t.due.After(now) || awaitsDocker {
+			group.Go(func() error {
+				u.look(ctx, t)
+				return nil
+			})
+		}
+	}
+	_ = group.Wait() // each record has its own fault
+	if canary != nil && canary.mended {
+		u.suspectAll(now)
+	}
+	u.metrics.setAllocations(maps.Values(u.records))
+	u.metrics.readJournals(stateDirs)
+	return errors.Join(append(faults, u.firstFault())...)
+}
+
+// list tracks the records that have come, and drops those that have gone.
+func (u *upkeep) list(stateDirs []string) (err error) {
+	present := make(map[recordID]bool, len(u.records))
+	for _, dir := range stateDirs {
+		keys, failed := record.Store(dir).Keys()
+		err = errors.Join(err, failed)
+		for _, key := range keys {
+			id := recordID{record.Store(dir), key}
+			if present[id] = true; u.records[id] == nil {
+				u.records[id] = &tracked{store: id.store, key: key}
+			}
+		}
+	}
+	maps.DeleteFunc(u.records, func(id recordID, _ *tracked) bool { return !present[id] })
+	return err
+}
+
+func (t *tracked) noteFlaps(links []string, now time.Time) {
+	for _, link := range links {
+		if slices.Contains(t.hostLinks, link) && !slices.Contains(t.flapped, link) {
+			t.flapped, t.suspect, t.due = append(t.flapped, link), true, now
+		}
+	}
+}
+
+// pickCanary makes one allocation with rules on the host a suspect, now and then.
+func (u *upkeep) pickCanary(now time.Time) *tracked {
+	if now.Sub(u.lastCanary) < canaryEvery {
+		return nil
+	}
+	u.lastCanary = now
+	for _, t := range u.records { // in random order
+		if t.hostRules && t.condition == engine.Whole {
+			t.suspect, t.mended, t.due = true, false, now
+			return t
+		}
+	}
+	return nil
+}
+
+func (u *upkeep) suspectAll(now time.Time) {
+	for _, t := range u.records {
+		if t.hostRules && t.failures == 0 {
+			t.suspect, t.due = true, now
+		}
+	}
+}
+
+func (u *upkeep) firstFault() error {
+	var faults []string
+	for _, t := range u.records {
+		if t.fault != nil {
+			faults = append(faults, fmt.Sprintf("allocation %s: %v", t.key.ContainerID, t.fault))
+		}
+	}
+	if faults == nil {
+		return nil
+	}
+	return fmt.Errorf("%s (failing allocations: %d)", slices.Min(faults), len(faults))
+}
+
+// look judges a record, does what is needed, and says when to look again.
+func (u *upkeep) look(ctx context.Context, t *tracked) {
+	e := engine.Engine{Store: t.store, Path: u.PluginPath, Environ: os.Environ(), Log: u.Log}
+	done, err := nothing, error(nil)
+	switch rec, unread := t.store.Load(t.key); {
+	case unread != nil:
+		t.condition = engine.Unreadable
+	case rec == nil: // a call is at work, or was killed before it had a record
+		done, t.condition = later, ""
+		_, err = e.Collect(ctx, t.key)
+	default:
+		done, err = u.tend(ctx, e, t, rec)
+	}
+	t.fault = err
+	if done == later || err != nil {
+		t.failures++
+		t.due = time.Now().Add(backOff(firstLookGap, lookEvery, t.failures))
+	} else {
+		t.failures, t.suspect, t.flapped = 0, false, nil
+		t.due = time.Now().Add(lookEvery/2 + rand.N(lookEvery))
+	}
+	if done == collect || done == repair {
+		t.mark = t.currentMark() // its own writes must not cut the back-off short
+	}
+}
+
+func (u *upkeep) tend(ctx context.Context, e engine.Engine, t *tracked, rec *record.Record) (done deed, err error) {
+	t.describe(rec)
+	s := situation{
+		verdict: e.Judge(ctx, rec), ready: rec.State == record.Ready, suspect: t.suspect, mayRepair: u.Repair,
+		resumable: (rec.Namespace.Rebooted() || rec.Resumed) && time.Since(sandbox.BootTime()) < resumeTime,
+	}
+	// A change is not cut short by the agent's end: it has a deadline of its own.
+	switch done = s.deed(); done {
+	case collect:
+		_, err = e.Collect(context.WithoutCancel(ctx), t.key)
+	case repair:
+		var faults []string
+		faults, err = e.Repair(context.WithoutCancel(ctx), t.key, engine.Repairs{Cautious: true, Flapped: t.flapped})
+		t.mended = faults != nil
+	default:
+		t.condition, _ = e.Condition(rec, s.verdict)
+		return done, nil
+	}
+	t.condition = ""
+	if rec, _ = t.store.Load(t.key); rec != nil {
+		t.describe(rec)
+		t.condition, _ = e.Condition(rec, e.Judge(ctx, rec))
+	}
+	return done, err
+}
+
+func (t *tracked) describe(rec *record.Record) {
+	if t.netns != rec.Namespace.Path {
+		t.netns = rec.Namespace.Path
+		t.mark.inode = t.currentMark().inode
+	}
+	t.networks, t.hostLinks, t.hostRules = nil, nil, false
+	for _, a := range rec.Attachments {
+		if a.Skipped != "" {
+			continue
+		}
+		t.networks = append(t.networks, a.Name)
+		for _, plugin := range a.Network.Plugins {
+			t.hostLinks = append(t.hostLinks, quirks.HostLinks(plugin)...)
+			t.hostRules = t.hostRules || quirks.Of(plugin.Type).IPTables || quirks.Masquerades(plugin)
+		}
+	}
+}
+
+func (a *Agent) deliverReleases(ctx context.Context) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	waiting := 0
+	for _, dir := range a.Site.StateDirs() {
+		delivered, failed := ipam.Deliver(ctx, dir)
+		if delivered > 0 {
+			a.Log.Info("releases that waited are delivered", "count", delivered)
+		}
+		err, waiting = errors.Join(err, failed), waiting+ipam.Waiting(dir)
+	}
+	a.metrics.releasesWaiting.Set(float64(waiting))
+	return err
+}
+
+func (a *Agent) measurePools(ctx context.Context) error {
+	return a.withNomad(func(client *nomad.Client) error {
+		uses, err := ipam.Survey{Client: client}.Uses(ctx)
+		if err == nil {
+			a.metrics.setPools(uses)
+		}
+		return err
+	})
+}
