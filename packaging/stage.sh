@@ -10,6 +10,7 @@ install -m 644 LICENSE docs/cnimux.schema.json "$2"
 install -m 644 packaging/systemd/* "$2/systemd"
 # These run from bin/, since PROGRAMS may be for another architecture.
 bin/cnimuxctl man >"$2/man/cnimuxctl.8"
+bin/cnimux-agent --man >"$2/man/cnimux-agent.8"
 for shell in bash zsh fish; do
 	bin/cnimuxctl completion $shell >"$2/completions/cnimuxctl.$shell"
 done

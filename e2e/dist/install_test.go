@@ -65,6 +65,7 @@ func TestInstalledArtefactRunsTwoNetworks(t *testing.T) {
 				cnimuxctl := root + f.prefix + "/bin/cnimuxctl"
 				h.Contains(h.Sh(plugin), version)
 				h.Contains(h.Sh(plugin+"-ipam"), "cnimux-ipam", version)
+				h.Contains(h.Sh(plugin+"-overlay"), "cnimux-overlay", version)
 				h.Contains(h.Sh("%s version", cnimuxctl), version)
 				runTwoNetworks(h, cnimuxctl)
 				reinstallUnderLoad(h, install)

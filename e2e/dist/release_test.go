@@ -79,23 +79,31 @@ func checkRelease(h *rig.Host, f format, arch string) {
 	h.Helper()
 	h.Equal("files", installed(h), strings.ReplaceAll(`/opt/cni/bin/cnimux 755
 /opt/cni/bin/cnimux-ipam 755
+/opt/cni/bin/cnimux-overlay 755
+@/bin/cnimux-agent 755
 @/bin/cnimuxctl 755
+@/lib/systemd/system/cnimux-agent.service 644
 @/lib/systemd/system/cnimux-gc.service 644
 @/lib/systemd/system/cnimux-gc.timer 644
 @/share/bash-completion/completions/cnimuxctl 644
 @/share/cnimux/LICENSE 644
 @/share/cnimux/cnimux.schema.json 644
 @/share/fish/vendor_completions.d/cnimuxctl.fish 644
+@/share/man/man8/cnimux-agent.8 644
 @/share/man/man8/cnimuxctl.8 644
 @/share/zsh/`+f.zsh+`/_cnimuxctl 644`, "@", f.prefix))
 
 	prefix := root + f.prefix
 	checkProgram(h, root+"/opt/cni/bin/cnimux", "/plugins/cnimux", arch)
 	checkProgram(h, root+"/opt/cni/bin/cnimux-ipam", "/plugins/cnimux-ipam", arch)
+	checkProgram(h, root+"/opt/cni/bin/cnimux-overlay", "/plugins/cnimux-overlay", arch)
 	checkProgram(h, prefix+"/bin/cnimuxctl", "/cmd/cnimuxctl", arch)
+	checkProgram(h, prefix+"/bin/cnimux-agent", "/cmd/cnimux-agent", arch)
+	h.Contains(h.Read(prefix+"/lib/systemd/system/cnimux-agent.service"), "\nExecStart="+f.prefix+"/bin/cnimux-agent")
 	h.Contains(h.Read(prefix+"/lib/systemd/system/cnimux-gc.service"), "\nExecStart="+f.prefix+"/bin/cnimuxctl gc\n")
 	h.Contains(h.Read(prefix+"/share/cnimux/cnimux.schema.json"), `"$schema"`)
 	h.Contains(h.Read(prefix+"/share/man/man8/cnimuxctl.8"), ".TH cnimuxctl 8")
+	h.Contains(h.Read(prefix+"/share/man/man8/cnimux-agent.8"), ".TH cnimux-agent 8")
 	h.Contains(h.Read(prefix+"/share/fish/vendor_completions.d/cnimuxctl.fish"), "complete -c cnimuxctl")
 	h.Contains(h.Read(prefix+"/share/zsh/"+f.zsh+"/_cnimuxctl"), "#compdef cnimuxctl")
 	h.Sh("bash -ec '. %s/share/bash-completion/completions/cnimuxctl; complete -p cnimuxctl'", prefix)
