@@ -3,7 +3,7 @@ VERSION ?= $(shell sed -n 's/^var Version = "\(.*\)"/\1/p' internal/version/vers
 LDFLAGS := -s -w -X github.com/cnimux/cnimux/internal/version.Version=$(VERSION)
 GOBUILD := CGO_ENABLED=0 go build -trimpath -ldflags '$(LDFLAGS)'
 GOTEST := go test -count=1
-TAGS := nomad,docker,ipam,cilium,vm,soak,dist,bench
+TAGS := nomad,docker,ipam,agent,overlay,cilium,vm,soak,dist,bench
 
 .PHONY: build demo test test-unit test-race test-kills test-soak test-nomad test-docker test-ipam test-cilium test-vm fuzz bench lint clean help
 

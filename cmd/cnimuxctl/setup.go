@@ -17,7 +17,8 @@ func setupCommand() *cli.Command {
 		Description: "Run it once for each region, and again after an upgrade. With ACLs it needs a management token.\n\n" + examples(
 			"cnimuxctl setup --dry-run --json", "see the policies' rules",
 			"cnimuxctl setup", "make what is missing"),
-		Flags:  clusterFlags(switchFlag("dry-run", "change nothing")),
+		Flags: clusterFlags(switchFlag("dry-run", "change nothing"),
+			switchFlag("bind-agent-job", "give the agent's rights to the job "+nomad.AgentJob+" in the shared state's namespace")),
 		Before: arguments(0),
 		Action: setup,
 	}
@@ -31,7 +32,7 @@ func setup(c *cli.Context) error {
 	defer client.Close()
 	ctx, cancel := context.WithTimeout(c.Context, time.Minute)
 	defer cancel()
-	steps, err := client.Setup(ctx, c.Bool("dry-run"))
+	steps, err := client.Setup(ctx, nomad.SetupOptions{DryRun: c.Bool("dry-run"), BindAgentJob: c.Bool("bind-agent-job")})
 	if err != nil {
 		return err
 	}

@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"slices"
+	"strings"
 	"time"
 )
 
@@ -89,9 +90,12 @@ func (a agentAPI) ready(count int) error {
 	return err
 }
 
-// policies returns the agent's rules, as JSON.
-func (a agentAPI) policies() (string, error) {
+// loaded returns an error unless the agent has rules from a file, or has none, as wanted.
+func (a agentAPI) loaded(file string, want bool) error {
 	var reply struct{ Policy string }
 	err := a.get("/policy", &reply)
-	return reply.Policy, err
+	if err == nil && strings.Contains(reply.Policy, file) != want {
+		err = fmt.Errorf("it has %s", reply.Policy)
+	}
+	return err
 }

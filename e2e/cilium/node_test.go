@@ -15,7 +15,7 @@ import (
 const (
 	agentSocket = "/var/run/cilium/cilium.sock"
 	agentConfig = rig.Scratch + "/agent.yaml"
-	policyDir   = rig.Scratch + "/policies"
+	policyDir   = "/var/lib/policies" // each node has its own
 	cgroupRoot  = "/run/cilium/cgroupv2"
 )
 
@@ -64,12 +64,15 @@ func isolate(h *rig.Host, namespace *rig.Namespace) (prefix []string, root strin
 	return strings.Fields(fmt.Sprintf("nsenter --target %d --net --mount --uts", holder.Pid)), fmt.Sprintf("/proc/%d/root", holder.Pid)
 }
 
-func newNode(h *rig.Host, client *cluster.Client, root string, flags ...string) *node {
+func (s *site) newNode(client *cluster.Client, root string, flags ...string) *node {
+	h := s.h
 	h.Helper()
+	h.CopyExamples(root+policyDir, s.policies...)
 	client.Sh("%s\ncp -r %s/bpf /var/lib/cilium/", confine, rig.Fixture(ciliumFixture))
 	// The short path: /var/run is a link that would lead out of root.
 	n := &node{agentAPI: newAgentAPI(root + strings.TrimPrefix(agentSocket, "/var")), host: h, client: client, flags: flags, root: root}
 	n.startAgent()
+	s.nodes = append(s.nodes, n)
 	return n
 }
 
@@ -118,6 +121,6 @@ func (n *node) newLog() string {
 func (n *node) assertClean() {
 	n.host.Helper()
 	n.host.Eventually("the agent to hold nothing", cluster.Patience, n.empty)
-	n.host.Equal("records", n.client.Sh("find %s -type f ! -name lock 2>/dev/null || true", rig.StateDir), "")
+	n.host.Equal("records", n.client.Sh("find %s -type f ! -name lock ! -name '*.jsonl' 2>/dev/null || true", rig.StateDir), "")
 	n.host.Lacks(n.newLog(), unlabelled)
 }

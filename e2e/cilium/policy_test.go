@@ -4,10 +4,8 @@ package cilium
 
 import (
 	"strings"
-	"testing"
 
 	"github.com/cnimux/cnimux/e2e/cluster"
-	"github.com/cnimux/cnimux/e2e/rig"
 )
 
 // guide does what docs/cilium.md tells an operator to do.
@@ -75,18 +73,13 @@ func (s *site) nodeItself() {
 	})
 }
 
-func TestPolicyHoldsAcrossTwoNodes(t *testing.T) {
-	rig.Run(t, func(h *rig.Host) {
-		s := newSite(h)
-		s.addNode()
-		s.Nomad("namespace apply prod")
-		defer s.tidy(h.SnapshotNetwork())
-		db := s.run(job{name: "db"})
-		allocs := s.call(db.Address(), dbCallers("far", "policy")...)
-		web, other := allocs[0], allocs[2]
-		h.Equal("nodes", []string{db.Node, web.Node}, []string{"near", "far"})
+func (s *site) acrossNodes() {
+	h := s.h
+	db := s.run(job{name: "db"})
+	allocs := s.call(db.Address(), dbCallers("far", "policy")...)
+	web, other := allocs[0], allocs[2]
+	h.Equal("nodes", []string{db.Node, web.Node}, []string{"near", "far"})
 
-		open := s.run(job{name: "open"})
-		h.Equal("the denied job, where no policy applies", other.Reach(open.Address()+":"+port), other.Address())
-	})
+	open := s.run(job{name: "open"})
+	h.Equal("the denied job, where no policy applies", other.Reach(open.Address()+":"+port), other.Address())
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/cnimux/cnimux/e2e/cluster"
@@ -22,23 +23,34 @@ type site struct {
 	near  *node
 	nodes []*node
 	jobs  []*cluster.Job // those that tidy is to stop
+
+	policies []string // the examples that the operator has copied to every node
+	env      []string // for each Nomad client, and so for cnimux
 }
 
 func newSite(h *rig.Host) *site {
 	h.Helper()
-	s := &site{h: h, far: h.Peer("far", "uplink0", cluster.OutsideAddress+"/24")}
+	return startSite(h, cluster.Options{}, "cilium/policies/db.yaml", "cilium/policies/worker.yaml",
+		"cilium/policies/closed.yaml", "cilium/policies/netreap.yaml")
+}
+
+func startSite(h *rig.Host, options cluster.Options, policies ...string) *site {
+	h.Helper()
+	s := &site{h: h, policies: policies, far: h.Peer("far", "uplink0", cluster.OutsideAddress+"/24")}
 	h.Sh("ip address add %s/24 dev uplink0", cluster.HostAddress)
 	url := "http://" + cluster.HostAddress + ":2379"
 	s.etcd = h.Start(rig.Fixture(etcdFixture)+"/etcd", "--data-dir="+rig.Scratch+"/etcd",
 		"--listen-client-urls="+url, "--advertise-client-urls="+url)
 	h.Install(rig.Fixture(ciliumFixture) + "/cni")
 	h.Write(agentConfig, h.Example("cilium/agent.yaml"))
-	h.CopyExamples(policyDir, "cilium/policies/db.yaml", "cilium/policies/worker.yaml",
-		"cilium/policies/closed.yaml", "cilium/policies/netreap.yaml")
 	s.writeNetworks()
-	s.Cluster = cluster.Start(h, cluster.Options{Address: cluster.HostAddress})
-	s.near = newNode(h, s.StartClient(cluster.ClientOptions{Name: "near", Interface: "uplink0"}), "")
-	s.nodes = []*node{s.near}
+	options.Address = cluster.HostAddress
+	s.Cluster = cluster.Start(h, options)
+	if options.Secure {
+		h.Sh(cluster.Operator + "cnimuxctl setup")
+		s.env = append(slices.Clip(cluster.TLSEnv), "NOMAD_TOKEN="+s.TokenOf("cnimux-node").SecretID)
+	}
+	s.near = s.newNode(s.StartClient(cluster.ClientOptions{Name: "near", Interface: "uplink0", Env: s.env}), "")
 	s.near.warmUp()
 	return s
 }
@@ -66,10 +78,8 @@ func (s *site) writeNetworks() {
 func (s *site) addNode() {
 	s.h.Helper()
 	prefix, root := isolate(s.h, s.far)
-	client := s.StartClient(cluster.ClientOptions{Name: "far", Prefix: prefix, Interface: "eth0"})
-	far := newNode(s.h, client, root, "--ipv4-range=10.201.1.0/24")
-	s.nodes = append(s.nodes, far)
-	far.warmUp()
+	client := s.StartClient(cluster.ClientOptions{Name: "far", Prefix: prefix, Interface: "eth0", Env: s.env})
+	s.newNode(client, root, "--ipv4-range=10.201.1.0/24").warmUp()
 }
 
 // step runs body as a subtest, which must leave nothing once its jobs stop.
@@ -119,11 +129,5 @@ func (s *site) addPolicy(name, policy string) {
 	// The agent stops if it reads half a file.
 	s.h.Must(os.Rename(s.h.Write(path+".new", policy), path))
 	s.h.Cleanup(func() { s.h.Must(os.Remove(path)) })
-	s.h.Eventually("the agent to load "+name, cluster.Patience, func() error {
-		loaded, err := s.near.policies()
-		if err == nil && !strings.Contains(loaded, name) {
-			err = fmt.Errorf("it has %s", loaded)
-		}
-		return err
-	})
+	s.h.Eventually("the agent to load "+name, cluster.Patience, func() error { return s.near.loaded(name, true) })
 }

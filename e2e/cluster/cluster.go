@@ -23,7 +23,7 @@ const (
 const Patience = 3 * time.Minute
 
 // Fixtures are the arguments for rig.Main.
-var Fixtures = []string{"program nomad " + Current, "program nomad " + Old, consulFixture}
+var Fixtures = []string{"program nomad " + Current, "program nomad " + Old, ConsulFixture}
 
 // Options describe a cluster. The zero value is an open one on Current.
 type Options struct {

@@ -8,7 +8,8 @@ import (
 	"github.com/cnimux/cnimux/e2e/rig"
 )
 
-const consulFixture = "program consul 1.7.3"
+// ConsulFixture is the further argument for rig.Main of a suite that starts Consul.
+const ConsulFixture = "program consul 1.7.3"
 
 // ConsulSocket serves Consul's API to tasks, whose loopback is not the host's.
 const ConsulSocket = "/run/consul.sock"
@@ -22,7 +23,7 @@ addresses { http = "127.0.0.1 unix://` + ConsulSocket + `" }
 // where Nomad looks for one, and puts the consul command on the path.
 func StartConsul(h *rig.Host) {
 	h.Helper()
-	h.Must(os.Symlink(rig.Fixture(consulFixture)+"/consul", rig.ToolDir+"/consul"))
+	h.Must(os.Symlink(rig.Fixture(ConsulFixture)+"/consul", rig.ToolDir+"/consul"))
 	agent := h.Start("consul", "agent", "-dev", "-log-level=info", "-hcl", consulConfig)
 	h.Eventually("Consul", Patience, func() error { return holds(h.Read(agent.Log), "Synced node info") })
 }

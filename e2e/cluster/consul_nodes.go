@@ -12,7 +12,7 @@ func StartConsulOn(h *rig.Host, nodes ...*Node) {
 	h.Helper()
 	// By default a check's output reaches the server minutes late, unless its status has changed too.
 	const config = "disable_update_check = true\ncheck_update_interval = \"0s\""
-	agent := []string{rig.Fixture(consulFixture) + "/consul", "agent", "-hcl", config}
+	agent := []string{rig.Fixture(ConsulFixture) + "/consul", "agent", "-hcl", config}
 	server := h.Start(agent[0], append(agent[1:], "-dev", "-log-level=info", "-bind", ServerAddress)...)
 	h.Eventually("Consul", Patience, func() error { return holds(h.Read(server.Log), "Synced node info") })
 	var agents []*rig.Process

@@ -48,9 +48,10 @@ func (c *Cluster) Neighbour(name string, addresses ...string) *rig.Namespace {
 type Node struct {
 	Name, Address string
 	Net           *rig.Namespace
-	Prefix        []string // a command that becomes its arguments, on the node
-	Root          string   // where the test finds the node's files; follow no absolute link, such as /var/run
-	Client        *Client  // once StartClients has run
+	Prefix        []string     // a command that becomes its arguments, on the node
+	Root          string       // where the test finds the node's files; follow no absolute link, such as /var/run
+	Client        *Client      // once StartClients has run
+	Agent         *rig.Process // cnimux-agent, once StartAgent has run
 	cluster       *Cluster
 	holder        *rig.Process
 }

@@ -14,6 +14,9 @@ const (
 	ClientKey  = TLSDir + "/global-client-nomad-key.pem"
 )
 
+// TLSEnv has the variables with which a program reaches its node's secure agent.
+var TLSEnv = []string{"NOMAD_CACERT=" + CACert, "NOMAD_CLIENT_CERT=" + ClientCert, "NOMAD_CLIENT_KEY=" + ClientKey}
+
 const securityConfig = `
 acl { enabled = true }
 tls {
@@ -44,6 +47,12 @@ func (c *Cluster) Token(policy, rules string) *api.ACLToken {
 	c.host.Helper()
 	_, err := c.API.ACLPolicies().Upsert(&api.ACLPolicy{Name: policy, Rules: rules}, nil)
 	c.host.Must(err)
+	return c.TokenOf(policy)
+}
+
+// TokenOf makes a token that has only a policy that exists.
+func (c *Cluster) TokenOf(policy string) *api.ACLToken {
+	c.host.Helper()
 	token, _, err := c.API.ACLTokens().Create(&api.ACLToken{Type: "client", Policies: []string{policy}}, nil)
 	c.host.Must(err)
 	return token

@@ -78,15 +78,15 @@ func (s *site) timesADD(alloc *cluster.Alloc) {
 	local, empty, full := milliseconds(samples[0], .5), milliseconds(samples[1], .5), milliseconds(samples[2], .5)
 	s.h.Logf("over host-local: %.1f ms (target 20); at 10,000 leases: %.2f× (target 1.2)", empty-local, full/empty)
 
-	p := s.startProxy(node)
+	p := node.StartProxy()
 	s.h.Write(tokenFile, s.Token("both", s.policyFor("crowded")+s.policyFor("cnimux")).SecretID)
 	for _, namespace := range []string{"cnimux", "crowded"} {
-		c := bare(node, alloc.ID, "counted", keys+fmt.Sprintf(`"pool": "big", "nomad": {"variablesNamespace": %q, `, namespace)+p.settings[len(`"nomad": {`):])
+		c := bare(node, alloc.ID, "counted", keys+fmt.Sprintf(`"pool": "big", "nomad": {"variablesNamespace": %q, `, namespace)+through(p)[len(`"nomad": {`):])
 		var most int64
 		for range rounds {
-			p.requests.Store(0)
+			p.Requests.Store(0)
 			s.ok(c, "ADD")
-			most = max(most, p.requests.Load())
+			most = max(most, p.Requests.Load())
 			s.ok(c, "DEL")
 		}
 		s.h.Logf("most requests of an ADD in the store %q: %d (target 3)", namespace, most)

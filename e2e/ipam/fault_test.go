@@ -97,7 +97,7 @@ func runFaults(h *rig.Host, version string, operations, rounds int64) {
 		}
 	}
 	for _, p := range proxies {
-		p.late.Wait()
+		p.Late.Wait()
 	}
 	s.checkHistory()
 	s.checkNothingIsLost()
@@ -128,18 +128,18 @@ type slot struct {
 	owesDel bool
 }
 
-func (s *storm) hire() (workers []*worker, proxies []*proxy) {
+func (s *storm) hire() (workers []*worker, proxies []*cluster.Proxy) {
 	var carriers []*cluster.Job
 	for _, node := range s.nodes {
 		carriers = append(carriers, s.Submit(cluster.Spec(node.Name, pinned(node), cluster.Task("wait", "exec sleep 1800"))))
 	}
 	for i, node := range s.nodes {
-		p, carrier := s.startProxy(node), carriers[i].Running(1)[0]
-		p.mishap = s.mishaps(rand.New(rand.NewPCG(seed, uint64(100+i))))
+		p, carrier := node.StartProxy(), carriers[i].Running(1)[0]
+		p.Mishap = s.mishaps(rand.New(rand.NewPCG(seed, uint64(100+i))))
 		proxies = append(proxies, p)
 		for k := range workersPerNode {
 			w := &worker{storm: s, random: rand.New(rand.NewPCG(seed, uint64(len(workers))))}
-			keys := fmt.Sprintf(`%s"sticky": %t, %s`, stormPool, k == 0, p.settings)
+			keys := fmt.Sprintf(`%s"sticky": %t, %s`, stormPool, k == 0, through(p))
 			for n := range slotsPerWorker {
 				c := bare(node, "", fmt.Sprint("net", len(workers)), keys)
 				c.ifName = fmt.Sprint("eth", n)

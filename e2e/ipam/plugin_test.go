@@ -137,21 +137,21 @@ func (s *site) fillsAPoolInFewRequests() {
 	h, node := s.h, s.nodes[2]
 	const size = 125
 	alloc := s.Run(cluster.Spec("filler", pinned(node), cluster.Task("wait", "exec sleep 600")))
-	p := s.startProxy(node)
+	p := node.StartProxy()
 	keys := `"subnet": "10.8.0.0/25", `
 	given := map[string]bool{}
-	c := bare(node, alloc.ID, "small", keys+p.settings)
+	c := bare(node, alloc.ID, "small", keys+through(p))
 	for i := range size {
 		c.ifName = fmt.Sprint("eth", i)
 		given[s.ok(c, "ADD")[0]] = true
-		if requests := p.requests.Swap(0); i < size/2 && requests > 3 {
+		if requests := p.Requests.Swap(0); i < size/2 && requests > 3 {
 			h.Errorf("ADD made %d requests with %d of %d addresses leased", requests, i, size)
 		}
 	}
 	h.Equal("distinct addresses", len(given), size)
 	c.ifName = "more"
 	s.refused(c, "ADD", `pool "small" is full: all 125 addresses in 10.8.0.1-10.8.0.126 are leased; widen the range`)
-	node.Write(rig.ConfDir+"/small.conflist", `{"cniVersion": "1.0.0", "name": "small", "plugins": [`+macvlan("cnimux-ipam", keys+p.settings)+`]}`)
+	node.Write(rig.ConfDir+"/small.conflist", `{"cniVersion": "1.0.0", "name": "small", "plugins": [`+macvlan("cnimux-ipam", keys+through(p))+`]}`)
 	s.fails(node.Try("cnimuxctl doctor"))("it is full: 125 of 125")
 	node.Sh("rm %s/small.conflist", rig.ConfDir)
 	c.config = `{"cni.dev/valid-attachments": [], ` + c.config[1:]

@@ -47,6 +47,11 @@ func reaching(tokenFile string) string {
 		tokenFile, cluster.CACert, cluster.ClientCert, cluster.ClientKey)
 }
 
+// through returns a "nomad" key that leads to a proxy.
+func through(p *cluster.Proxy) string {
+	return fmt.Sprintf(`"nomad": {"address": %q, "tokenFile": %q}`, p.URL, tokenFile)
+}
+
 // startSite takes the conflists that are on the test host by now. It does not run setup.
 func startSite(h *rig.Host, options cluster.Options) *site {
 	h.Helper()

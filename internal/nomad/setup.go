@@ -1,10 +1,12 @@
 package nomad
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/http"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -68,12 +70,18 @@ type Step struct {
 	apply  func() error
 }
 
+// AgentJob is the system job, in the namespace of the shared state, that can be given AgentPolicy.
+const AgentJob = "cnimux-agent"
+
+// SetupOptions say how far Setup goes.
+type SetupOptions struct{ DryRun, BindAgentJob bool }
+
 // Setup makes the namespace, the policies and the markers, as far as they are
 // missing, and returns what it found. It needs a management token.
-func (c *Client) Setup(ctx context.Context, dryRun bool) ([]Step, error) {
-	steps, err := c.planSetup(ctx)
+func (c *Client) Setup(ctx context.Context, how SetupOptions) ([]Step, error) {
+	steps, err := c.planSetup(ctx, how)
 	for _, step := range steps {
-		if err == nil && !dryRun && (step.Action == Create || step.Action == Update) {
+		if err == nil && !how.DryRun && (step.Action == Create || step.Action == Update) {
 			err = step.apply()
 		}
 	}
@@ -89,7 +97,7 @@ func (c *Client) Setup(ctx context.Context, dryRun bool) ([]Step, error) {
 	return steps, nil
 }
 
-func (c *Client) planSetup(ctx context.Context) ([]Step, error) {
+func (c *Client) planSetup(ctx context.Context, how SetupOptions) ([]Step, error) {
 	query, write := (&api.QueryOptions{}).WithContext(ctx), (&api.WriteOptions{}).WithContext(ctx)
 	namespace := Step{Kind: "namespace", Name: c.namespace, Action: Present, apply: func() error {
 		_, err := c.api.Namespaces().Register(&api.Namespace{Name: c.namespace, Description: "cnimux's shared state"}, write)
@@ -103,7 +111,11 @@ func (c *Client) planSetup(ctx context.Context) ([]Step, error) {
 	}
 	steps := []Step{namespace}
 	for _, p := range policies {
-		step, err := c.planPolicy(p, query, write)
+		wanted := &api.ACLPolicy{Name: p.name, Description: "For " + p.purpose, Rules: p.rules(c.namespace)}
+		if how.BindAgentJob && p.name == AgentPolicy {
+			wanted.JobACL = &api.JobACL{Namespace: c.namespace, JobID: AgentJob}
+		}
+		step, err := c.planPolicy(wanted, query, write)
 		if err != nil {
 			return nil, err
 		}
@@ -119,13 +131,12 @@ func (c *Client) planSetup(ctx context.Context) ([]Step, error) {
 	return steps, nil
 }
 
-func (c *Client) planPolicy(p policy, query *api.QueryOptions, write *api.WriteOptions) (Step, error) {
-	wanted := &api.ACLPolicy{Name: p.name, Description: "For " + p.purpose, Rules: p.rules(c.namespace)}
-	step := Step{Kind: "policy", Name: p.name, Action: Present, Rules: wanted.Rules, apply: func() error {
+func (c *Client) planPolicy(wanted *api.ACLPolicy, query *api.QueryOptions, write *api.WriteOptions) (Step, error) {
+	step := Step{Kind: "policy", Name: wanted.Name, Action: Present, Rules: wanted.Rules, apply: func() error {
 		_, err := c.api.ACLPolicies().Upsert(wanted, write)
 		return err
 	}}
-	current, _, err := c.api.ACLPolicies().Info(p.name, query)
+	current, _, err := c.api.ACLPolicies().Info(wanted.Name, query)
 	switch status, body := replyOf(err); {
 	case status == http.StatusNotFound:
 		step.Action = Create
@@ -133,8 +144,11 @@ func (c *Client) planPolicy(p policy, query *api.QueryOptions, write *api.WriteO
 		step.Action = NoACLs
 	case err != nil:
 		return step, err
-	case current.Rules != wanted.Rules:
-		step.Action, wanted.JobACL = Update, current.JobACL // the operator may have bound it to the agent's job
+	default:
+		wanted.JobACL = cmp.Or(wanted.JobACL, current.JobACL) // an earlier binding stays
+		if current.Rules != wanted.Rules || !reflect.DeepEqual(current.JobACL, wanted.JobACL) {
+			step.Action = Update
+		}
 	}
 	return step, nil
 }
