@@ -5,13 +5,16 @@ GOBUILD := CGO_ENABLED=0 go build -trimpath -ldflags '$(LDFLAGS)'
 GOTEST := go test -count=1
 TAGS := nomad,docker,ipam,agent,overlay,cilium,vm,soak,dist,bench
 
-.PHONY: build demo test test-unit test-race test-kills test-soak test-nomad test-docker test-ipam test-cilium test-vm fuzz bench lint clean help
+.PHONY: build demo demo-cluster test test-unit test-race test-kills test-soak test-nomad test-docker test-ipam test-agent test-overlay test-cilium test-vm fuzz bench lint clean help
 
 build: ## build the plugins and commands into bin/
 	$(GOBUILD) -o bin/ ./plugins/... ./cmd/...
 
 demo: build ## attach two networks to a throwaway namespace and show them
 	@examples/demo.sh
+
+demo-cluster: build ## three throwaway Nomad clients, a shared LAN and an overlay; needs root
+	@examples/demo-cluster.sh
 
 test: ## unit tests, and e2e tests on real namespaces and plugins
 	$(GOTEST) -timeout 20m ./...
@@ -38,11 +41,17 @@ test-docker: ## real Docker under Nomad, and the exec driver
 test-ipam: ## cnimux-ipam on three Nomad clients
 	$(GOTEST) -timeout 30m -tags ipam ./e2e/ipam
 
+test-agent: ## cnimux-agent on three Nomad clients, as a process and as a system job
+	$(GOTEST) -timeout 30m -tags agent ./e2e/agent
+
+test-overlay: ## cnimux-overlay on several nodes, with Docker, Consul and wireguard-go; and demo-cluster
+	$(GOTEST) -timeout 30m -tags overlay ./e2e/overlay
+
 test-cilium: ## real Cilium, etcd and Nomad; the first run builds the agent
 	e2e/fixture cilium >/dev/null
 	$(GOTEST) -timeout 30m -tags cilium -parallel 1 ./e2e/cilium
 
-test-vm: ## vlan and ipvlan, on Debian's kernel under qemu
+test-vm: ## vlan, ipvlan and WireGuard, on Debian's kernel under qemu
 	$(GOTEST) -timeout 30m -tags vm ./e2e/vm
 
 fuzz: ## fuzz each parser at random for FUZZTIME; make test has a seeded run
@@ -54,7 +63,7 @@ fuzz: ## fuzz each parser at random for FUZZTIME; make test has a seeded run
 
 bench: ## time cnimux against calling its children directly; PEER=path adds another meta-plugin
 	CNIMUX_PEER=$(PEER) $(GOTEST) -timeout 60m -tags bench -parallel 1 -run '(?i)$(ONLY)' -v ./e2e/bench
-	$(GOTEST) -timeout 60m -tags $(TAGS) -parallel 1 -run '(?i)Bench.*($(ONLY))' -v ./e2e/ipam
+	$(GOTEST) -timeout 60m -tags $(TAGS) -p 1 -parallel 1 -run '(?i)Bench.*($(ONLY))' -v ./e2e/ipam ./e2e/agent ./e2e/overlay
 
 lint: ## go vet, golangci-lint and apidiff
 	go vet -tags $(TAGS) ./...

@@ -13,7 +13,7 @@ func demoScript() string { return filepath.Join(rig.Root(), "examples", "demo.sh
 
 func TestDemoAttachesPingsAndRemoves(t *testing.T) {
 	// Built before the test host covers /opt, where Go may be installed.
-	if out, err := exec.Command(filepath.Join(rig.Root(), "e2e/fixture"), "ping").CombinedOutput(); err != nil {
+	if out, err := exec.Command(filepath.Join(rig.Root(), "e2e/fixture"), "tool", "ping").CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, out)
 	}
 	rig.Run(t, func(h *rig.Host) {

@@ -107,5 +107,5 @@ private=(unshare --net --mount)
 	die "cannot make private namespaces; allow user namespaces, or run as root (in a container, a privileged one)"
 
 plugins=$("$root/e2e/fixture" plugins)
-ping=$("$root/e2e/fixture" ping)
+ping=$("$root/e2e/fixture" tool ping)
 exec "${private[@]}" bash -euo pipefail -c "$(declare -f); demo" 3<"$plugin" 4<"$plugins" 5<"$ping"

@@ -4,8 +4,6 @@
 package overlay
 
 import (
-	"bytes"
-	"encoding/binary"
 	"encoding/json"
 	"fmt"
 	"net"
@@ -15,13 +13,11 @@ import (
 	"strings"
 	"testing"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/cnimux/cnimux/e2e/cluster"
 	"github.com/cnimux/cnimux/e2e/rig"
 )
 
-var fixtures = []string{"program nomad " + cluster.Current, cluster.ConsulFixture, cluster.DockerFixture, "wireguard-go"}
+var fixtures = []string{"program nomad " + cluster.Current, cluster.ConsulFixture, cluster.DockerFixture, "wireguard-go", "tool probe"}
 
 func TestMain(m *testing.M) { rig.Main(m, fixtures...) }
 
@@ -126,45 +122,10 @@ func traces(n *cluster.Node) string {
 		grep -E 'cmx[bvw]-|overlay|unreachable' || true`, stateDir)
 }
 
-const marker = "PLAIN-TEXT-MARK!"
-
-// pingWithMarker is a command that sends the marker to an address.
-func pingWithMarker(address string) string {
-	return fmt.Sprintf("ping -c 2 -i 0.2 -W 1 -p %x %s", marker, address)
-}
-
-// capture returns all that passes a node's ports on the two switches during some work.
-func (s *site) capture(n *cluster.Node, work func()) []byte {
-	s.h.Helper()
-	var sockets []int
-	for _, link := range []string{cluster.Uplink, cluster.LAN} {
-		port, err := net.InterfaceByName(n.Name + "-" + link)
-		s.h.Must(err)
-		fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-		s.h.Must(err)
-		defer unix.Close(fd)
-		s.h.Must(unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 4<<20))
-		all := binary.NativeEndian.Uint16([]byte{0, unix.ETH_P_ALL})
-		s.h.Must(unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: all, Ifindex: port.Index}))
-		sockets = append(sockets, fd)
-	}
-	work()
-	var seen bytes.Buffer
-	for _, fd := range sockets {
-		for frame := make([]byte, 1<<16); ; {
-			length, err := unix.Read(fd, frame)
-			if err != nil {
-				break
-			}
-			seen.Write(frame[:length])
-		}
-	}
-	return seen.Bytes()
-}
-
+// showsMarker watches the node's ports on both switches.
 func (s *site) showsMarker(n *cluster.Node, work func()) bool {
 	s.h.Helper()
-	return bytes.Contains(s.capture(n, work), []byte(marker))
+	return s.h.ShowsMarker([]string{n.Name + "-" + cluster.Uplink, n.Name + "-" + cluster.LAN}, work)
 }
 
 // awaitEchoes waits until a "probe hold" has gone on.

@@ -73,7 +73,7 @@ func (s *site) carries(k *kind) {
 		for _, n := range s.Nodes {
 			n.Net.Reach(at(address, 80))
 		}
-		seen := s.showsMarker(s.Nodes[0], func() { k.near.Sh("%s", pingWithMarker(address)) })
+		seen := s.showsMarker(s.Nodes[0], func() { k.near.Sh("%s", rig.PingWithMarker(address)) })
 		h.Equal("the marker is on the underlay", seen, !k.encrypted)
 	}
 	for _, n := range s.Nodes[:2] {
@@ -88,7 +88,7 @@ func (s *site) masquerades(with, without *kind) {
 	s.h.Equal("the way out", without.near.Via(cluster.ServerAddress), "")
 	without.near.Sh("ip route add default via %s", s.sliceOf(without.name, s.Nodes[0]).gateway())
 	s.h.Equal("a task's own route leads out", s.showsMarker(s.Nodes[0], func() {
-		_, _ = without.near.Try("%s", pingWithMarker(cluster.ServerAddress))
+		_, _ = without.near.Try("%s", rig.PingWithMarker(cluster.ServerAddress))
 	}), false)
 }
 
@@ -210,8 +210,8 @@ func (s *site) failsClosed(k *kind) {
 	n.Sh("ip link del $(ip -o route get %s | grep -o 'cmxw-[0-9a-f]*')", k.far.Addresses("eth0")[0])
 	leaks := func() bool {
 		return s.showsMarker(n, func() {
-			_, _ = k.near.Try("%s", pingWithMarker(k.far.Addresses("eth0")[0]))
-			_, _ = n.Try("%s", pingWithMarker(k.far.Addresses("eth0")[0]))
+			_, _ = k.near.Try("%s", rig.PingWithMarker(k.far.Addresses("eth0")[0]))
+			_, _ = n.Try("%s", rig.PingWithMarker(k.far.Addresses("eth0")[0]))
 		})
 	}
 	n.Sh("nft flush ruleset; iptables -P FORWARD ACCEPT")

@@ -75,6 +75,7 @@ type tracked struct {
 	key   record.Key
 	mark  mark
 	due   time.Time
+	phase time.Time // its routine looks come lookEvery apart from this, so that they are spread
 
 	netns     string
 	networks  []string
@@ -157,7 +158,7 @@ func (u *upkeep) list(stateDirs []string) (err error) {
 		for _, key := range keys {
 			id := recordID{record.Store(dir), key}
 			if present[id] = true; u.records[id] == nil {
-				u.records[id] = &tracked{store: id.store, key: key}
+				u.records[id] = &tracked{store: id.store, key: key, phase: time.Now().Add(-rand.N(lookEvery))}
 			}
 		}
 	}
@@ -228,7 +229,7 @@ func (u *upkeep) look(ctx context.Context, t *tracked) {
 		t.due = time.Now().Add(backOff(firstLookGap, lookEvery, t.failures))
 	} else {
 		t.failures, t.suspect, t.flapped = 0, false, nil
-		t.due = time.Now().Add(lookEvery/2 + rand.N(lookEvery))
+		t.due = time.Now().Add(lookEvery - time.Since(t.phase)%lookEvery)
 	}
 	if done == collect || done == repair {
 		t.mark = t.currentMark() // its own writes must not cut the back-off short

@@ -35,7 +35,8 @@ func ValidateDefinition(file *catalog.File, others []config.Network, nodes []nom
 	lines := strings.Split(string(file.Text), "\n")
 	r.Findings = slices.DeleteFunc(r.Findings, func(f Finding) bool {
 		value, _, _ := strings.Cut(lines[f.Line-1][f.Column-1:], ",")
-		return strings.HasPrefix(value, `"`) && definitions.RefersToMeta([]byte(value))
+		atOne := strings.HasPrefix(value, `"`) && definitions.RefersToMeta([]byte(value))
+		return atOne || definitions.RefersToMeta([]byte(f.Message))
 	})
 	return r
 }

@@ -1,0 +1,37 @@
+//go:build overlay
+
+package overlay
+
+import (
+	"os"
+	"path/filepath"
+	"regexp"
+	"testing"
+
+	"github.com/cnimux/cnimux/e2e/rig"
+)
+
+func TestTheClusterDemoShowsEachStepAndLeavesNothing(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		plugin, err := os.Readlink(rig.BinDir + "/cnimux")
+		h.Must(err)
+		const host = "ip -br link; ip netns; cat /proc/self/mounts; find /var/lib /run /opt; cat /proc/[0-9]*/comm | sort"
+		before := h.Sh(host)
+		out := h.Sh("%s %s", rig.Quote(filepath.Join(rig.Root(), "examples", "demo-cluster.sh")), filepath.Dir(plugin))
+		h.Log("\n" + out)
+		h.Equal("the host after the demo", h.Sh(host), before)
+
+		calls := regexp.MustCompile(`probe dial (\S+):5432\n(\S+)`).FindAllStringSubmatch(out, -1)
+		leases := regexp.MustCompile(`(?m)^db +(10\.21\S+) .*(node\d).*database`).FindAllStringSubmatch(out, -1)
+		if len(calls) != 3 || len(leases) != 2 {
+			h.Fatalf("calls %q, leases %q", calls, leases)
+		}
+		for i, subnet := range []string{"10.64.", "10.21.0.", "10.21.0."} {
+			h.Contains(calls[i][1], subnet)
+			h.Contains(calls[i][2], subnet)
+		}
+		h.Equal("the address before and after the drain", []string{leases[0][1], leases[1][1]}, []string{calls[1][1], calls[2][1]})
+		h.Equal("the address called after the drain", calls[2][1], calls[1][1])
+		h.Equal("the node has changed", leases[0][2] != leases[1][2], true)
+	})
+}
