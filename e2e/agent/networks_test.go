@@ -59,7 +59,8 @@ func (s *site) sharedSteps() {
 
 func (s *site) placement() {
 	h, begun := s.h, time.Now()
-	h.Contains(s.Put(h.Example("agent/storage.conflist")), `+    "master": "${meta.storage_nic}",`, "network storage: created")
+	guide := h.Guide("agent.md", "Define a network once")
+	s.Follow(guide[0])
 	for _, n := range s.Nodes[:2] {
 		n.Await(`grep -q '"master": "%s"' %s/storage.conflist`, cluster.LAN, synced)
 	}
@@ -76,7 +77,7 @@ func (s *site) placement() {
 	for _, n := range s.Nodes {
 		h.Lacks(n.Sh("cnimuxctl events"), "failed")
 	}
-	s.awaitList("2/3 node1, node2", `storage on node3: the node has no meta key "storage_nic"`, "nomad-bridge local 3/3")
+	s.Follow(guide[1:]...)
 	s.Nodes[0].AwaitAgent("/metrics",
 		fmt.Sprintf(`cnimux_allocations{state="whole"} %d`, nodes["node1"]),
 		fmt.Sprintf(`cnimux_command_duration_seconds_count{command="ADD"} %d`, nodes["node1"]))

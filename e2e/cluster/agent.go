@@ -59,6 +59,22 @@ func (s *Site) Refuses(command string, wanted ...string) {
 	s.host.Contains(out, wanted...)
 }
 
+// Follow runs steps of the manual from the top of the checkout, with the policy cnimux-admin for
+// cnimuxctl. It repeats each until it prints what the manual shows, as the cluster takes a moment.
+func (s *Site) Follow(steps ...rig.Step) {
+	s.host.Helper()
+	for _, step := range steps {
+		script := strings.Replace(step.Script, "cnimuxctl ", "NOMAD_TOKEN="+s.adminToken+" cnimuxctl ", 1)
+		s.host.Eventually(step.Script, Patience, func() error {
+			out, err := s.host.Try(Operator+"cd %s; export NOMAD_VAR_image=%s; %s", rig.Quote(rig.Root()), Image, script)
+			if err != nil || !rig.Shows(step.Output, out) {
+				return fmt.Errorf("it printed (%w):\n%s\nthe manual shows:\n%s", err, out, step.Output)
+			}
+			return nil
+		})
+	}
+}
+
 // Put stores a network's text.
 func (s *Site) Put(text string) string {
 	s.host.Helper()

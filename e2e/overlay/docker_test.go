@@ -31,11 +31,8 @@ func TestDockerJobsTalkAcrossNodes(t *testing.T) {
 			startAgent(n)
 		}
 
-		// The guide.
-		f.Put(h.Example("overlay/mesh.conf"))
-		pair := f.Submit(h.Example("overlay/pair.nomad.hcl"), "-var image="+cluster.Image).Running(2)
-		pair[0].AwaitLog("call", "hello over the overlay")
-		h.Log("\n" + f.Ctl("network list") + "\n" + f.Ctl("overlay status"))
+		// Its files are "overlay/mesh.conf" and "overlay/pair.nomad.hcl".
+		f.Follow(h.Guide("overlay.md", "From nothing to two jobs talking")...)
 
 		first := f.findEachOther("alone", "mesh", "eth0")
 		f.findEachOther("beside", "nomad-bridge,mesh", "eth1")
