@@ -19,7 +19,7 @@ import (
 	"github.com/cnimux/cnimux/pkg/config"
 )
 
-var networks = stock{noun: "network", prefix: nomad.PrefixNetworks}
+var networks = storedKind{noun: "network", prefix: nomad.PrefixNetworks}
 
 func networkCommand() *cli.Command {
 	return &cli.Command{
@@ -35,7 +35,7 @@ func networkCommand() *cli.Command {
 	}
 }
 
-func putNetwork(c *cli.Context, s shelved) ([]draft, error) {
+func putNetwork(c *cli.Context, s shelf) ([]draft, error) {
 	content, err := readInput(c.Args().First(), 2*definitions.MaxSize) // it may be UTF-16
 	if err != nil {
 		return nil, err
@@ -67,7 +67,7 @@ func putNetwork(c *cli.Context, s shelved) ([]draft, error) {
 }
 
 // nodesForOverlay fails if the settings would take from a node the addresses that it has.
-func (s shelved) nodesForOverlay(c *cli.Context, cfg *overlay.Config) ([]nomad.Node, error) {
+func (s shelf) nodesForOverlay(c *cli.Context, cfg *overlay.Config) ([]nomad.Node, error) {
 	held, err := registry.List(c.Context, s.Store, cfg.Name)
 	if err = cmp.Or(err, registry.Renumbers(cfg, held[cfg.Name])); err != nil {
 		return nil, err
@@ -93,7 +93,7 @@ type placement struct {
 	Lacking map[string][]string `json:"lacking"` // the other nodes, by reason
 }
 
-func listNetworks(c *cli.Context, s shelved) error {
+func listNetworks(c *cli.Context, s shelf) error {
 	nodes, err := s.client.Nodes(c.Context)
 	if err != nil {
 		return err
@@ -175,7 +175,7 @@ func (p placement) lack(node nomad.Node, offer definitions.Offer, made bool) str
 }
 
 // usersOf goes by the jobs, and so misses what cnimuxctl attach has added.
-func usersOf(c *cli.Context, s shelved, network string) (users []user, err error) {
+func usersOf(c *cli.Context, s shelf, network string) (users []user, err error) {
 	nodes, err := s.client.Nodes(c.Context)
 	if err != nil {
 		return nil, err

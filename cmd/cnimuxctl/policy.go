@@ -11,7 +11,7 @@ import (
 	"github.com/cnimux/cnimux/internal/policy"
 )
 
-var policies = stock{noun: "policy", prefix: nomad.PrefixCilium}
+var policies = storedKind{noun: "policy", prefix: nomad.PrefixCilium}
 
 func policyCommand() *cli.Command {
 	return &cli.Command{
@@ -42,7 +42,7 @@ func readPolicies(path string) ([]policy.Policy, error) {
 	return policy.Parse(path, content)
 }
 
-func putPolicies(c *cli.Context, _ shelved) (drafts []draft, err error) {
+func putPolicies(c *cli.Context, _ shelf) (drafts []draft, err error) {
 	all, err := readPolicies(c.Args().First())
 	for _, p := range all {
 		drafts = append(drafts, draft{p.Name, p.Canonical, p.Warnings})
@@ -50,7 +50,7 @@ func putPolicies(c *cli.Context, _ shelved) (drafts []draft, err error) {
 	return drafts, err
 }
 
-func listPolicies(c *cli.Context, s shelved) error {
+func listPolicies(c *cli.Context, s shelf) error {
 	all, rows := []storedText{}, [][]string{{"POLICY", "INDEX", "CHANGED", "FAULT"}}
 	for _, d := range s.all {
 		if d.Err == nil {

@@ -8,16 +8,12 @@ import (
 	"math/rand/v2"
 	"os"
 	"slices"
-	"syscall"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/cnimux/cnimux/internal/docker"
 	"github.com/cnimux/cnimux/internal/engine"
-	"github.com/cnimux/cnimux/internal/ipam"
-	"github.com/cnimux/cnimux/internal/nomad"
-	"github.com/cnimux/cnimux/internal/quirks"
 	"github.com/cnimux/cnimux/internal/record"
 	"github.com/cnimux/cnimux/internal/sandbox"
 )
@@ -67,39 +63,6 @@ func (s situation) deed() deed {
 		return repair
 	}
 	return nothing
-}
-
-// tracked is what upkeep remembers of a record.
-type tracked struct {
-	store record.Store
-	key   record.Key
-	mark  mark
-	due   time.Time
-	phase time.Time // its routine looks come lookEvery apart from this, so that they are spread
-
-	netns     string
-	networks  []string
-	hostLinks []string
-	hostRules bool // it has some
-	condition string
-
-	flapped  []string // until a repair has seen to them
-	suspect  bool
-	mended   bool // its last repair found something
-	failures int
-	fault    error
-}
-
-// mark changes when a record is written, or its namespace goes or is replaced.
-type mark struct {
-	written time.Time
-	inode   uint64
-}
-
-func (t *tracked) currentMark() mark {
-	var stat syscall.Stat_t
-	_ = syscall.Stat(t.netns, &stat) // one that is gone has inode 0
-	return mark{t.store.Written(t.key), stat.Ino}
 }
 
 type recordID struct {
@@ -164,14 +127,6 @@ func (u *upkeep) list(stateDirs []string) (err error) {
 	}
 	maps.DeleteFunc(u.records, func(id recordID, _ *tracked) bool { return !present[id] })
 	return err
-}
-
-func (t *tracked) noteFlaps(links []string, now time.Time) {
-	for _, link := range links {
-		if slices.Contains(t.hostLinks, link) && !slices.Contains(t.flapped, link) {
-			t.flapped, t.suspect, t.due = append(t.flapped, link), true, now
-		}
-	}
 }
 
 // pickCanary makes one allocation with rules on the host a suspect, now and then.
@@ -260,47 +215,4 @@ func (u *upkeep) tend(ctx context.Context, e engine.Engine, t *tracked, rec *rec
 		t.condition, _ = e.Condition(rec, e.Judge(ctx, rec))
 	}
 	return done, err
-}
-
-func (t *tracked) describe(rec *record.Record) {
-	if t.netns != rec.Namespace.Path {
-		t.netns = rec.Namespace.Path
-		t.mark.inode = t.currentMark().inode
-	}
-	t.networks, t.hostLinks, t.hostRules = nil, nil, false
-	for _, a := range rec.Attachments {
-		if a.Skipped != "" {
-			continue
-		}
-		t.networks = append(t.networks, a.Name)
-		for _, plugin := range a.Network.Plugins {
-			t.hostLinks = append(t.hostLinks, quirks.HostLinks(plugin)...)
-			t.hostRules = t.hostRules || quirks.Of(plugin.Type).IPTables || quirks.Masquerades(plugin)
-		}
-	}
-}
-
-func (a *Agent) deliverReleases(ctx context.Context) (err error) {
-	ctx, cancel := context.WithTimeout(ctx, time.Minute)
-	defer cancel()
-	waiting := 0
-	for _, dir := range a.Site.StateDirs() {
-		delivered, failed := ipam.Deliver(ctx, dir)
-		if delivered > 0 {
-			a.Log.Info("releases that waited are delivered", "count", delivered)
-		}
-		err, waiting = errors.Join(err, failed), waiting+ipam.Waiting(dir)
-	}
-	a.metrics.releasesWaiting.Set(float64(waiting))
-	return err
-}
-
-func (a *Agent) measurePools(ctx context.Context) error {
-	return a.withNomad(func(client *nomad.Client) error {
-		uses, err := ipam.Survey{Client: client}.Uses(ctx)
-		if err == nil {
-			a.metrics.setPools(uses)
-		}
-		return err
-	})
 }

@@ -102,8 +102,11 @@ func plug(ctx context.Context, r *cniproto.Request, spec datapath.Spec) (*types1
 
 func hasInterface(r *cniproto.Request) bool {
 	ns, err := sandbox.Open(r.Netns)
+	if err != nil {
+		return false
+	}
 	defer ns.Close()
-	return err == nil && ns.Has(r.Interface)
+	return ns.Has(r.Interface)
 }
 
 func ipamOf(folder Folder, spec datapath.Spec) object {

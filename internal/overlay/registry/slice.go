@@ -1,6 +1,6 @@
 // Package registry is who holds which slice of an overlay: one Nomad variable
 // for each, taken by check-and-set. slice.go has the stored format, rules.go
-// decides with no I/O, and node.go carries that out on a node.
+// decides with no I/O, and node.go and claim.go carry that out on a node.
 package registry
 
 import (
