@@ -48,8 +48,13 @@ func newApp() *cli.App {
 		Flags: append(cmdline.FolderFlags(),
 			cmdline.NamespaceFlag(),
 			&cli.StringFlag{Name: "token-file", Usage: "read the Nomad token from `FILE`, and again whenever it is refused"},
-			&cli.StringFlag{Name: "listen", Value: "127.0.0.1:9646", Usage: "serve /metrics and /healthz at `ADDRESS`, or if it is empty, not at all"},
-			&cli.StringFlag{Name: "cilium-policy-dir", Usage: "put the cluster's policies in `DIR`, which is Cilium's static-cnp-path"},
+			&cli.StringFlag{
+				Name: "listen", Value: "127.0.0.1:9646",
+				Usage: "serve /metrics and /healthz at `ADDRESS`, or if it is empty, not at all",
+			},
+			&cli.StringFlag{
+				Name: "cilium-policy-dir", Usage: "put the cluster's policies in `DIR`, which is Cilium's static-cnp-path",
+			},
 			cmdline.Switch("no-repair", "never change a running allocation"),
 			cmdline.Switch("once", "do everything once, and exit"),
 			&cli.BoolFlag{Name: "man", Hidden: true}),

@@ -92,7 +92,10 @@ func describeAll(c *cli.Context, keys []stored) ([]allocation, error) {
 	for _, key := range keys {
 		rec, err := key.store.Load(key.Key)
 		if _, unusable := errors.AsType[*record.Unusable](err); unusable {
-			all = append(all, allocation{ID: key.ContainerID, Network: key.Network, State: engine.Unreadable, Reason: err.Error(), Attachments: []attachment{}})
+			all = append(all, allocation{
+				ID: key.ContainerID, Network: key.Network, State: engine.Unreadable, Reason: err.Error(),
+				Attachments: []attachment{},
+			})
 		} else if err != nil {
 			return nil, err
 		} else if rec != nil {
@@ -117,7 +120,9 @@ func describe(ctx context.Context, e engine.Engine, rec *record.Record) allocati
 	}
 	view.DefaultRoute, view.DefaultRouteIPv6 = routes.DefaultRoute, routes.DefaultRoute6
 	for _, a := range rec.Attachments {
-		shown := attachment{Network: a.Name, Interface: a.Interface, Primary: a.Primary, Addresses: []netip.Prefix{}, Skipped: a.Skipped}
+		shown := attachment{
+			Network: a.Name, Interface: a.Interface, Primary: a.Primary, Addresses: []netip.Prefix{}, Skipped: a.Skipped,
+		}
 		if a.Link != nil && a.AwaitsDel() {
 			shown.MAC, shown.Addresses = a.Link.MAC, append(shown.Addresses, a.Link.Addresses...)
 		}

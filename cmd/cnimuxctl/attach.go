@@ -41,12 +41,13 @@ func attach(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	added, err := key.engine(c).Attach(c.Context, key.Key, func(ctx context.Context, rec *record.Record, taken []string) ([]plan.Attachment, error) {
+	extend := func(ctx context.Context, rec *record.Record, taken []string) ([]plan.Attachment, error) {
 		if !c.IsSet("cni-path") {
 			use.Path = rec.Path
 		}
 		return use.Extend(ctx, rec, taken, entries)
-	})
+	}
+	added, err := key.engine(c).Attach(c.Context, key.Key, extend)
 	if err != nil {
 		return err
 	}

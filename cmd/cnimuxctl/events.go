@@ -107,7 +107,9 @@ func eventRows(events []journal.Event) [][]string {
 		} else if e.Error != "" {
 			detail = append(detail, "("+e.Error+")")
 		}
-		rows = append(rows, []string{localTime(e.Time), string(e.Command), shortID(e.ID), e.Outcome, took, job, strings.Join(detail, " ")})
+		rows = append(rows, []string{
+			localTime(e.Time), string(e.Command), shortID(e.ID), e.Outcome, took, job, strings.Join(detail, " "),
+		})
 	}
 	return rows
 }

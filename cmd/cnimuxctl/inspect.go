@@ -44,7 +44,8 @@ func (alloc allocation) write(p *page) {
 		rows = append(rows, []string{"Reason", alloc.Reason})
 	}
 	if alloc.State != engine.Unreadable {
-		rows = append(rows, alloc.Job.row(), []string{"Netns", alloc.Netns}, []string{"Created", alloc.Created.Format(time.RFC3339)})
+		rows = append(rows, alloc.Job.row(),
+			[]string{"Netns", alloc.Netns}, []string{"Created", alloc.Created.Format(time.RFC3339)})
 	}
 	p.table(rows, 1)
 	rows = [][]string{{}, {"INTERFACE", "NETWORK", "MAC", "ADDRESSES", "ROLE"}}

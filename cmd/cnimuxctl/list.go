@@ -32,7 +32,9 @@ func list(c *cli.Context) error {
 				alloc.Attachments = []attachment{{Network: "-", Interface: "-"}}
 			}
 			for _, a := range alloc.Attachments {
-				rows = append(rows, []string{shortID(alloc.ID), alloc.State, alloc.Job.String(), a.Network, a.Interface, a.addresses()})
+				rows = append(rows, []string{
+					shortID(alloc.ID), alloc.State, alloc.Job.String(), a.Network, a.Interface, a.addresses(),
+				})
 			}
 		}
 		p.table(rows, 1)

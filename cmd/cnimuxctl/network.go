@@ -190,6 +190,8 @@ func usersOf(c *cli.Context, s shelf, network string) (users []user, err error) 
 			users = append(users, user{alloc.ID, alloc.Name, alloc.Namespace, alloc.NodeName})
 		}
 	}
-	slices.SortFunc(users, func(a, b user) int { return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name)) })
+	slices.SortFunc(users, func(a, b user) int {
+		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
+	})
 	return users, err
 }

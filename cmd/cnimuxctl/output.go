@@ -135,7 +135,8 @@ func progressBar(label string) func(done, total int) {
 	return func(done, total int) {
 		if percent := 100 * done / max(total, 1); percent != drawn {
 			drawn = percent
-			progress(fmt.Sprintf("%s [%-*s] %d/%d", text.Escape(label), width, strings.Repeat("#", width*percent/100), done, total))
+			progress(fmt.Sprintf("%s [%-*s] %d/%d", text.Escape(label), width, strings.Repeat("#", width*percent/100),
+				done, total))
 		}
 	}
 }

@@ -37,7 +37,8 @@ func overlayCommand() *cli.Command {
 			Description: examples(
 				"cnimuxctl overlay release mesh node7", "by its name or id",
 				"cnimuxctl overlay release mesh 10.64.7.0/24", "by its slice"),
-			Flags:  clusterFlags(switchFlag("dry-run", "change nothing"), switchFlag("force", "even if Nomad holds the node to be ready")),
+			Flags: clusterFlags(switchFlag("dry-run", "change nothing"),
+				switchFlag("force", "even if Nomad holds the node to be ready")),
 			Before: arguments(2),
 			Action: onCluster(releaseSlice),
 		}},
@@ -59,7 +60,10 @@ type heldSlice struct {
 }
 
 func describeSlice(s registry.Slice) heldSlice {
-	shown := heldSlice{Network: s.Network, Index: s.Index, Slice: s.Prefixes, Node: s.Node, NodeID: s.NodeID, Address: s.Address, Tunnel: s.Tunnel}
+	shown := heldSlice{
+		Network: s.Network, Index: s.Index, Slice: s.Prefixes, Node: s.Node, NodeID: s.NodeID, Address: s.Address,
+		Tunnel: s.Tunnel,
+	}
 	if s.Err != nil {
 		shown.Error = s.Err.Error()
 	}
@@ -94,7 +98,9 @@ func overlayStatus(c *cli.Context, client *nomad.Client) error {
 			one := describeSlice(s)
 			one.Own, one.LastHandshake = own != nil && own.Claim == s.Claim, handshakes[s.PublicKey]
 			all = append(all, one)
-			rows = append(rows, []string{network, s.Node, cmp.Or(s.String(), strconv.Itoa(s.Index)), s.Address.String(), s.Tunnel, one.handshake()})
+			rows = append(rows, []string{
+				network, s.Node, cmp.Or(s.String(), strconv.Itoa(s.Index)), s.Address.String(), s.Tunnel, one.handshake(),
+			})
 		}
 	}
 	slices.SortStableFunc(rows[1:], func(a, b []string) int { return slices.Compare(a[:2], b[:2]) })
@@ -110,7 +116,8 @@ func overlayStatus(c *cli.Context, client *nomad.Client) error {
 // named reports whether a word names a slice: by its node, a prefix or its index.
 func named(s registry.Slice, word string) bool {
 	prefix, _ := netip.ParsePrefix(word)
-	return word != "" && (word == s.Node || word == s.NodeID || word == strconv.Itoa(s.Index) || slices.Contains(s.Prefixes, prefix))
+	return word != "" &&
+		(word == s.Node || word == s.NodeID || word == strconv.Itoa(s.Index) || slices.Contains(s.Prefixes, prefix))
 }
 
 func releaseSlice(c *cli.Context, client *nomad.Client) error {
@@ -121,7 +128,8 @@ func releaseSlice(c *cli.Context, client *nomad.Client) error {
 	}
 	found := slices.DeleteFunc(held[network], func(s registry.Slice) bool { return !named(s, word) })
 	if len(found) != 1 {
-		return fmt.Errorf("%q names %s of overlay %q; give one slice from cnimuxctl overlay status", word, count(len(found), "slice"), network)
+		return fmt.Errorf("%q names %s of overlay %q; give one slice from cnimuxctl overlay status", word,
+			count(len(found), "slice"), network)
 	}
 	s := found[0]
 	if !c.Bool("force") {
@@ -129,7 +137,8 @@ func releaseSlice(c *cli.Context, client *nomad.Client) error {
 		if err != nil {
 			return err
 		} else if slices.ContainsFunc(nodes, func(n nomad.Node) bool { return n.ID == s.NodeID && n.Ready }) {
-			return fmt.Errorf("node %s is running, and its allocations may have addresses in %s; stop the node first, or give --force", s.Node, s)
+			return fmt.Errorf("node %s is running, and its allocations may have addresses in %s; "+
+				"stop the node first, or give --force", s.Node, s)
 		}
 	}
 	outcome := "would free"

@@ -101,7 +101,8 @@ func nomadArgs(c *cli.Context, w *plan.Workload) string {
 		args[plan.SelectionArg] = c.String("select")
 	}
 	for key, value := range map[string]string{
-		"NOMAD_REGION": w.Region, "NOMAD_NAMESPACE": w.Namespace, "NOMAD_JOB_ID": w.JobID, "NOMAD_GROUP_NAME": w.Group, "NOMAD_ALLOC_ID": w.AllocID,
+		"NOMAD_REGION": w.Region, "NOMAD_NAMESPACE": w.Namespace, "NOMAD_JOB_ID": w.JobID, "NOMAD_GROUP_NAME": w.Group,
+		"NOMAD_ALLOC_ID": w.AllocID,
 	} {
 		if !strings.Contains(value, ";") {
 			args[key] = value

@@ -57,7 +57,8 @@ func listPolicies(c *cli.Context, s shelf) error {
 			_, d.Err = policy.Recheck(d.Name, d.Text)
 		}
 		one := describeStored(d)
-		all, rows = append(all, one), append(rows, []string{one.Name, fmt.Sprint(one.Index), one.changed(), cmp.Or(one.Error, "-")})
+		all = append(all, one)
+		rows = append(rows, []string{one.Name, fmt.Sprint(one.Index), one.changed(), cmp.Or(one.Error, "-")})
 	}
 	return show(c, all, func(p *page) { policies.table(p, rows) })
 }

@@ -62,7 +62,9 @@ func (k storedKind) write(p *page, one change) {
 
 func changeFlags() []cli.Flag {
 	return clusterFlags(switchFlag("dry-run", "change nothing"),
-		&cli.Uint64Flag{Name: "check-index", Usage: "only if the stored version is still `INDEX`; 0 means none", DefaultText: "any"})
+		&cli.Uint64Flag{
+			Name: "check-index", Usage: "only if the stored version is still `INDEX`; 0 means none", DefaultText: "any",
+		})
 }
 
 func checkIndex(c *cli.Context, name string, stored definitions.Definition) error {

@@ -36,7 +36,9 @@ func repairCommand() *cli.Command {
 		Description: examples(
 			"sudo cnimuxctl repair --all", "after dockerd restarted, or the firewall was flushed",
 			"sudo cnimuxctl repair 5f3a --dry-run", "see what is wrong with one"),
-		Flags:        []cli.Flag{switchFlag("all", "repair every running allocation"), switchFlag("dry-run", "change nothing"), networkFlag()},
+		Flags: []cli.Flag{
+			switchFlag("all", "repair every running allocation"), switchFlag("dry-run", "change nothing"), networkFlag(),
+		},
 		BashComplete: completeWith(allocationIDs),
 		Action:       repair,
 	}
@@ -59,7 +61,9 @@ func repair(c *cli.Context) error {
 	err = show(c, report, func(p *page) {
 		var rows [][]string
 		for _, one := range report {
-			rows = append(rows, []string{one.Outcome, shortID(one.ID), one.Network, cmp.Or(one.Error, strings.Join(one.Faults, "; "))})
+			rows = append(rows, []string{
+				one.Outcome, shortID(one.ID), one.Network, cmp.Or(one.Error, strings.Join(one.Faults, "; ")),
+			})
 		}
 		if p.table(rows, 0); rows == nil {
 			p.line("no allocation is running")

@@ -14,11 +14,13 @@ func setupCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "setup",
 		Usage: "prepare Nomad for the shared state: a namespace, ACL policies and markers",
-		Description: "Run it once for each region, and again after an upgrade. With ACLs it needs a management token.\n\n" + examples(
+		Description: "Run it once for each region, and again after an upgrade. " +
+			"With ACLs it needs a management token.\n\n" + examples(
 			"cnimuxctl setup --dry-run --json", "see the policies' rules",
 			"cnimuxctl setup", "make what is missing"),
 		Flags: clusterFlags(switchFlag("dry-run", "change nothing"),
-			switchFlag("bind-agent-job", "give the agent's rights to the job "+nomad.AgentJob+" in the shared state's namespace")),
+			switchFlag("bind-agent-job",
+				"give the agent's rights to the job "+nomad.AgentJob+" in the shared state's namespace")),
 		Before: arguments(0),
 		Action: setup,
 	}

@@ -49,7 +49,9 @@ func onCluster(action func(*cli.Context, *nomad.Client) error) cli.ActionFunc {
 
 func (k storedKind) action(action func(*cli.Context, shelf) error) cli.ActionFunc {
 	return onCluster(func(c *cli.Context, client *nomad.Client) (err error) {
-		s := shelf{storedKind: k, client: client, Shelf: definitions.Shelf{Store: client.Variables(electionPatience), Prefix: k.prefix}}
+		s := shelf{
+			storedKind: k, client: client, Shelf: definitions.Shelf{Store: client.Variables(electionPatience), Prefix: k.prefix},
+		}
 		if s.all, err = s.List(c.Context); err != nil {
 			return err
 		}

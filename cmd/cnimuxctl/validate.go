@@ -29,9 +29,11 @@ func validate(c *cli.Context) error {
 	}
 	err = show(c, report, func(p *page) {
 		for _, f := range report.Findings {
-			fmt.Fprintf(p, "%s:%d:%d: %s: %s\n", text.Escape(f.File), f.Line, f.Column, p.paint(f.Severity), text.Escape(f.Message))
+			fmt.Fprintf(p, "%s:%d:%d: %s: %s\n", text.Escape(f.File), f.Line, f.Column, p.paint(f.Severity),
+				text.Escape(f.Message))
 		}
-		p.line("%s: %s, %s", count(len(report.Files), "file"), count(report.Count(audit.Error), "error"), count(report.Count(audit.Warning), "warning"))
+		p.line("%s: %s, %s", count(len(report.Files), "file"), count(report.Count(audit.Error), "error"),
+			count(report.Count(audit.Warning), "warning"))
 	})
 	if err == nil && report.Count(audit.Error) > 0 {
 		return errReported

@@ -52,11 +52,15 @@ func newMetrics() *metrics {
 	m.syncAge = gauge("sync_age_seconds", "The time since the servers last confirmed what is under a prefix.", "prefix")
 	m.taskUp = gauge("agent_task_up", "1 if the last run of one of the agent's tasks succeeded.", "task")
 	m.releasesWaiting = gauge("releases_waiting", "Releases of addresses that the servers have yet to hear of.").WithLabelValues()
-	m.failures = with.NewCounterVec(prometheus.CounterOpts{Name: "command_failures_total", Help: "Commands that failed."}, []string{"command"})
-	m.durations = with.NewHistogramVec(prometheus.HistogramOpts{
-		Name: "command_duration_seconds", Help: "How long commands took, failed ones too.", Buckets: prometheus.ExponentialBuckets(0.025, 2, 13),
+	m.failures = with.NewCounterVec(prometheus.CounterOpts{
+		Name: "command_failures_total", Help: "Commands that failed.",
 	}, []string{"command"})
-	for _, command := range []journal.Command{journal.Add, journal.Del, journal.Attach, journal.Detach, journal.Repair, journal.GC} {
+	m.durations = with.NewHistogramVec(prometheus.HistogramOpts{
+		Name: "command_duration_seconds", Help: "How long commands took, failed ones too.",
+		Buckets: prometheus.ExponentialBuckets(0.025, 2, 13),
+	}, []string{"command"})
+	commands := []journal.Command{journal.Add, journal.Del, journal.Attach, journal.Detach, journal.Repair, journal.GC}
+	for _, command := range commands {
 		m.failures.WithLabelValues(string(command))
 		m.durations.WithLabelValues(string(command))
 	}

@@ -109,7 +109,8 @@ func (c *census) String() string {
 		summary += fmt.Sprintf("; %d more cannot be seen from here, and cnimuxctl inspect says why", c.unseen)
 	}
 	if c.unchecked > 0 {
-		summary += fmt.Sprintf("; the firewall rules of %d were not checked, which cnimuxctl repair --all --dry-run does", c.unchecked)
+		summary += fmt.Sprintf("; the firewall rules of %d were not checked, which cnimuxctl repair --all --dry-run does",
+			c.unchecked)
 	}
 	return summary
 }

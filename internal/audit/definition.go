@@ -28,7 +28,9 @@ func ValidateDefinition(file *catalog.File, others []config.Network, nodes []nom
 	var underlay []overlay.Device
 	for _, node := range nodes {
 		address := netip.PrefixFrom(node.Address, node.Address.BitLen())
-		underlay = append(underlay, overlay.Device{Underlay: overlay.Underlay{Device: "node " + node.Name}, Prefixes: []netip.Prefix{address}})
+		underlay = append(underlay, overlay.Device{
+			Underlay: overlay.Underlay{Device: "node " + node.Name}, Prefixes: []netip.Prefix{address},
+		})
 	}
 	r.addRemarks(file, inFile(file, judgeCompany(network, append(slices.Clip(others), defaultBridge()), underlay)))
 	// A value that each node fills in cannot be judged here.

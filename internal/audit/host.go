@@ -63,7 +63,8 @@ func judgeStacking(kind string, asked quirks.Master, master device, devices []de
 			return fmt.Errorf("it carries the %s %s, so the kernel refuses %s on it; use one kind on a device",
 				other.kind, other.name, kind)
 		case other.kind == kind && asked.VLAN != 0 && other.vlan == asked.VLAN:
-			return fmt.Errorf("%s already has VLAN %d on it; to share that, use %s on %[1]s", other.name, asked.VLAN, quirks.MACVLAN)
+			return fmt.Errorf("%s already has VLAN %d on it; to share that, use %s on %[1]s", other.name, asked.VLAN,
+				quirks.MACVLAN)
 		}
 	}
 	return nil

@@ -95,7 +95,9 @@ func unknownKeys(plugin config.Plugin) []string {
 	var conf struct{ IPAM map[string]json.RawMessage }
 	raw, _ := plugin.MarshalJSON()
 	_ = json.Unmarshal(raw, &conf) // parseIPAM reports any other shape
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(conf.IPAM)), func(key string) bool { return slices.Contains(ipam.Keys, key) })
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(conf.IPAM)), func(key string) bool {
+		return slices.Contains(ipam.Keys, key)
+	})
 }
 
 // bridgePorts returns none for a bridge that this host does not have.

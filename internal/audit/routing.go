@@ -25,7 +25,8 @@ func (c conflist) judgeRouting() (remarks []remark) {
 				`if jobs have those, add "hostAccess": true`)
 		}
 		if !primary && len(c.members) > 1 && quirks.BringsDNS(m.network) && (m.DNS == nil || *m.DNS) {
-			note(`its nameservers replace the node's in every task that has it; if they should not, add "dns": false to its entry`)
+			note(`its nameservers replace the node's in every task that has it; ` +
+				`if they should not, add "dns": false to its entry`)
 		}
 	}
 	return remarks

@@ -87,7 +87,9 @@ func (s Site) usesIn(file *catalog.File) []Use {
 		raw, _ := plugin.MarshalJSON()
 		cfg, invalid := config.Parse(raw)
 		cfg.Name, cfg.CNIVersion = outer.Name, outer.CNIVersion
-		uses = append(uses, Use{Planner: planner.New(cfg, s.Path, netconfpath, s.Log), File: file, Outer: outer, Index: i, Invalid: invalid})
+		uses = append(uses, Use{
+			Planner: planner.New(cfg, s.Path, netconfpath, s.Log), File: file, Outer: outer, Index: i, Invalid: invalid,
+		})
 	}
 	return uses
 }
@@ -107,7 +109,8 @@ func (s Site) Find(name string) (Use, error) {
 		}
 	}
 	if names == nil {
-		return Use{}, fmt.Errorf("no conflist in %s uses cnimux; see --conf-dir, and run cnimuxctl validate", strings.Join(s.Dirs(), ", "))
+		return Use{}, fmt.Errorf("no conflist in %s uses cnimux; see --conf-dir, and run cnimuxctl validate",
+			strings.Join(s.Dirs(), ", "))
 	}
 	return Use{}, fmt.Errorf("no conflist named %q uses cnimux; these do: %s", name, strings.Join(names, ", "))
 }

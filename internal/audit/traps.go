@@ -26,7 +26,8 @@ type conflist struct {
 }
 
 func (c conflist) traps() []remark {
-	own := slices.Concat(c.judgeSelection(), c.judgeGlobs(), c.judgePorts(), c.judgeOverlaps(), c.judgeVethOrder(), c.judgeRouting())
+	own := slices.Concat(c.judgeSelection(), c.judgeGlobs(), c.judgePorts(), c.judgeOverlaps(), c.judgeVethOrder(),
+		c.judgeRouting())
 	return slices.Concat(c.judgeVersion(), c.judgeEarlierPlugins(), under(place("plugins", c.index), own))
 }
 

@@ -73,7 +73,8 @@ func (s Site) Validate(targets []string) (*Report, error) {
 		r.Files = append(r.Files, file.Path)
 		r.checkFile(file, s.Path)
 		if other, seen := first[file.Name]; seen && file.Err == nil {
-			r.add(Warning, file, []string{"name"}, fmt.Errorf("%s also defines %q, and is found first; rename or remove one", other, file.Name))
+			r.add(Warning, file, []string{"name"},
+				fmt.Errorf("%s also defines %q, and is found first; rename or remove one", other, file.Name))
 		} else {
 			first[file.Name] = file.Path
 		}
@@ -87,7 +88,9 @@ func (s Site) Validate(targets []string) (*Report, error) {
 		}
 	}
 	r.checkOverlays(s, files)
-	slices.SortStableFunc(r.Findings, func(a, b Finding) int { return cmp.Or(cmp.Compare(a.File, b.File), cmp.Compare(a.Line, b.Line)) })
+	slices.SortStableFunc(r.Findings, func(a, b Finding) int {
+		return cmp.Or(cmp.Compare(a.File, b.File), cmp.Compare(a.Line, b.Line))
+	})
 	return r, nil
 }
 
@@ -108,7 +111,8 @@ func (s Site) expand(targets []string) ([]*catalog.File, error) {
 		}
 	}
 	if files == nil {
-		return nil, fmt.Errorf("there is no .conflist, .conf or .json file in %s; name a file or folder", strings.Join(targets, ", "))
+		return nil, fmt.Errorf("there is no .conflist, .conf or .json file in %s; name a file or folder",
+			strings.Join(targets, ", "))
 	}
 	return files, nil
 }
@@ -155,7 +159,8 @@ func (r *Report) checkFile(file *catalog.File, path []string) {
 			if _, err := (&delegate.Runner{Path: path}).Find(plugin.Type); err != nil {
 				severity = Error
 			}
-			r.add(severity, file, []string{"plugins", fmt.Sprint(i), "type"}, fmt.Errorf("the type is %q; did you mean %q?", plugin.Type, config.Type))
+			r.add(severity, file, []string{"plugins", fmt.Sprint(i), "type"},
+				fmt.Errorf("the type is %q; did you mean %q?", plugin.Type, config.Type))
 		}
 	}
 	if offered(file) {
@@ -183,7 +188,9 @@ func (r *Report) checkUse(u Use) {
 		}
 	}
 	members := slices.DeleteFunc(u.members(), func(m member) bool {
-		return slices.ContainsFunc(faults, func(f *config.Error) bool { return len(f.Path) >= 2 && slices.Equal(f.Path[:2], m.at) })
+		return slices.ContainsFunc(faults, func(f *config.Error) bool {
+			return len(f.Path) >= 2 && slices.Equal(f.Path[:2], m.at)
+		})
 	})
 	var sound []config.Entry
 	for _, m := range members {

@@ -50,7 +50,8 @@ func Check(file *catalog.File) (config.Network, error) {
 	case file.Name == config.NomadBridge:
 		return network, file.ErrorAt([]string{"name"}, "that network is built in; choose another name")
 	case network.Has(config.Type):
-		return network, file.ErrorAt(nil, "Nomad reads a conflist of type cnimux only from its own folder; install it on each node")
+		return network, file.ErrorAt(nil,
+			"Nomad reads a conflist of type cnimux only from its own folder; install it on each node")
 	}
 	return network, nil
 }
@@ -75,7 +76,9 @@ func judge(d Definition, meta map[string]string) verdict {
 	case file.Name != d.Name:
 		return verdict{keep: true, reason: fmt.Errorf("the text is that of %q; store it with cnimuxctl network put", file.Name)}
 	case lacking != "" && meta == nil:
-		return verdict{keep: true, reason: errors.New("it refers to the node's meta, which has not been read; see the token's node:read")}
+		return verdict{
+			keep: true, reason: errors.New("it refers to the node's meta, which has not been read; see the token's node:read"),
+		}
 	case lacking != "":
 		return verdict{reason: fmt.Errorf("the node has no meta key %q", lacking)}
 	}

@@ -28,7 +28,9 @@ type Offer struct {
 func (o Offer) Meta() map[string]string {
 	reasons, _ := json.Marshal(o.Reasons) // maps of strings always can be
 	listed, _ := json.Marshal(o.Listed)
-	return map[string]string{catalog.OfferKey: strings.Join(o.Networks, ","), reasonsKey: string(reasons), listedKey: string(listed)}
+	return map[string]string{
+		catalog.OfferKey: strings.Join(o.Networks, ","), reasonsKey: string(reasons), listedKey: string(listed),
+	}
 }
 
 // OfferIn undoes Meta. It reports whether the node has made an offer at all.

@@ -114,7 +114,9 @@ func Parse(name string, raw []byte) (*Config, error) {
 }
 
 // cniKeys are those that CNI lets any plugin's object have.
-var cniKeys = []string{"type", "name", "cniVersion", "cniVersions", "capabilities", "args", "dns", "runtimeConfig", "prevResult", "$schema"}
+var cniKeys = []string{
+	"type", "name", "cniVersion", "cniVersions", "capabilities", "args", "dns", "runtimeConfig", "prevResult", "$schema",
+}
 
 // refuseUnknownKeys is stricter than most plugins, since a misspelt "encrypt" would send all in the clear.
 func refuseUnknownKeys(raw []byte) error {

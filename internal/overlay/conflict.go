@@ -23,7 +23,8 @@ func (c *Config) ClashWith(other *Config) error {
 	switch {
 	case c.Name == other.Name, c.Port != other.Port:
 	case c.Encrypt || other.Encrypt:
-		return faultf("port", "is %d, as in overlay %q, and WireGuard shares none; set another, such as %d", c.Port, other.Name, c.Port+1)
+		return faultf("port", "is %d, as in overlay %q, and WireGuard shares none; set another, such as %d", c.Port,
+			other.Name, c.Port+1)
 	case c.VNI == other.VNI:
 		return faultf("vni", "is %d, as in overlay %q; set another, or leave it out", c.VNI, other.Name)
 	}

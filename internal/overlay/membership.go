@@ -152,7 +152,8 @@ func (f Folder) Current(c *Config) (*Membership, error) {
 	case err != nil:
 		return nil, err
 	case m == nil:
-		return nil, fmt.Errorf("this node has no slice of overlay %q; start cnimux-agent, or see its log and cnimuxctl network list", c.Name)
+		return nil, fmt.Errorf("this node has no slice of overlay %q; "+
+			"start cnimux-agent, or see its log and cnimuxctl network list", c.Name)
 	case m.Config != *c:
 		return nil, fmt.Errorf("this node still has overlay %q with other settings; start cnimux-agent, or see its log", c.Name)
 	}

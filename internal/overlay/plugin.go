@@ -79,7 +79,8 @@ func rejoin(ctx context.Context, folder Folder, cfg *Config) (datapath.Spec, err
 	if err != nil {
 		return spec, err
 	} else if !m.IsOf(devices, "") {
-		return spec, errors.New("the overlay's slice on this disk is another machine's, or the underlay is not up; start cnimux-agent")
+		return spec, errors.New("the overlay's slice on this disk is another machine's, or the underlay is not up; " +
+			"start cnimux-agent")
 	}
 	if spec.Peers, err = folder.Peers(); err == nil {
 		_, err = spec.Apply(ctx)

@@ -23,9 +23,12 @@ func FolderFlags() []cli.Flag {
 			Name: "conf-dir", EnvVars: []string{"NETCONFPATH"}, Usage: "look for conflists in `DIRS`",
 			DefaultText: "/opt/cni/config:/etc/cni/net.d",
 		},
-		&cli.StringFlag{Name: "cni-path", EnvVars: []string{"CNI_PATH"}, Usage: "look for plugins in `DIRS`", Value: nomadCNIPath},
 		&cli.StringFlag{
-			Name: "state-dir", Usage: "read records from `DIR`", DefaultText: config.DefaultStateDir + " and every conflist's stateDir",
+			Name: "cni-path", EnvVars: []string{"CNI_PATH"}, Usage: "look for plugins in `DIRS`", Value: nomadCNIPath,
+		},
+		&cli.StringFlag{
+			Name: "state-dir", Usage: "read records from `DIR`",
+			DefaultText: config.DefaultStateDir + " and every conflist's stateDir",
 		},
 	}
 }

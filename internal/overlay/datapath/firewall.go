@@ -44,7 +44,8 @@ type rule = []expr.Any
 func (s Spec) firewall() firewall {
 	table := &nftables.Table{Family: nftables.TableFamilyINet, Name: "cnimux-overlay-" + digest(s.Network)}
 	f := firewall{table: table, stamp: userdata.AppendString(nil, userdata.TypeComment, digest(s.stamp()))}
-	add := func(name string, kind nftables.ChainType, hook *nftables.ChainHook, priority nftables.ChainPriority, rules ...[]rule) {
+	add := func(name string, kind nftables.ChainType, hook *nftables.ChainHook, priority nftables.ChainPriority,
+		rules ...[]rule) {
 		header := nftables.Chain{Table: table, Name: name, Type: kind, Hooknum: hook, Priority: &priority}
 		f.chains = append(f.chains, chain{header, slices.Concat(rules...)})
 	}
@@ -103,7 +104,8 @@ func (s Spec) masquerading() (rules []rule) {
 func (s Spec) fromMembers(members *nftables.Set) []rule {
 	const destinationPort, vni = 2, 12 // places from the start of the UDP header
 	transport := func(offset uint32, value []byte) rule {
-		return equals(&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: offset, Len: uint32(len(value))}, value...)
+		load := &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: offset, Len: uint32(len(value))}
+		return equals(load, value...)
 	}
 	isVXLAN := slices.Concat(
 		equals(&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1}, unix.IPPROTO_UDP),

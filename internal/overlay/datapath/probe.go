@@ -30,7 +30,8 @@ func (s Spec) judge(p Peer, got answers) error {
 		return fmt.Errorf("%s answers at %s, but not through the tunnel; open UDP port %d both ways, and check its cnimux-agent",
 			p.Node, p.Address, s.Port)
 	}
-	return fmt.Errorf("%s does not answer at %s; if it runs, allow ping and UDP port %d, and if it is gone, run cnimuxctl overlay release",
+	return fmt.Errorf("%s does not answer at %s; "+
+		"if it runs, allow ping and UDP port %d, and if it is gone, run cnimuxctl overlay release",
 		p.Node, p.Address, s.Port)
 }
 
@@ -48,7 +49,9 @@ func (s Spec) Probe(ctx context.Context) (faults []error, err error) {
 	dead, deadErr := ping(ctx, silent, small)
 	gone, goneErr := ping(ctx, underlays, small)
 	for i, peer := range s.Peers {
-		got := answers{!slices.Contains(silent, gateways[i]), !slices.Contains(dead, gateways[i]), !slices.Contains(gone, peer.Address)}
+		got := answers{
+			!slices.Contains(silent, gateways[i]), !slices.Contains(dead, gateways[i]), !slices.Contains(gone, peer.Address),
+		}
 		if fault := s.judge(peer, got); fault != nil {
 			faults = append(faults, fault)
 		}

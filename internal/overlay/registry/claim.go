@@ -18,7 +18,8 @@ import (
 // join takes a slice: one that this machine has taken before, else a free one.
 func (n *Node) join(ctx context.Context, cfg *overlay.Config) (*overlay.Membership, error) {
 	if n.Slices == nil || n.Self.ID == "" {
-		return nil, errors.New("the node has no slice yet, and cannot read its own id or the others' slices; see cnimux-agent's log")
+		return nil, errors.New("the node has no slice yet, and cannot read its own id or the others' slices; " +
+			"see cnimux-agent's log")
 	}
 	held := n.Slices[cfg.Name]
 	m := &overlay.Membership{Config: *cfg, NodeID: n.Self.ID, Claim: rand.Text()}

@@ -45,7 +45,8 @@ func (n *Node) Converge(ctx context.Context, cfg *overlay.Config) (out Outcome) 
 	m, err := n.load(ctx, folder)
 	if err == nil && m != nil && !cfg.Keeps(m.Index, m.Config.Slice(m.Index)) {
 		if out, gone := n.Retire(ctx, cfg.Name); !gone {
-			out.Unusable = errors.New("its new subnets would renumber the allocations here; stop them, or go back to the old ones")
+			out.Unusable = errors.New("its new subnets would renumber the allocations here; " +
+				"stop them, or go back to the old ones")
 			return out
 		}
 		m = nil
@@ -139,7 +140,9 @@ func (n *Node) maintain(ctx context.Context, folder overlay.Folder, m *overlay.M
 	return out
 }
 
-func (n *Node) apply(ctx context.Context, folder overlay.Folder, m *overlay.Membership, before *overlay.Config, peers []datapath.Peer) error {
+func (n *Node) apply(
+	ctx context.Context, folder overlay.Folder, m *overlay.Membership, before *overlay.Config, peers []datapath.Peer,
+) error {
 	spec, err := m.Spec(peers)
 	outgrown := slices.DeleteFunc(before.Subnets(), func(old netip.Prefix) bool { return slices.Contains(spec.Subnets, old) })
 	if err = cmp.Or(err, datapath.Reopen(outgrown), folder.SavePeers(peers), folder.Save(m)); err != nil {
@@ -147,7 +150,8 @@ func (n *Node) apply(ctx context.Context, folder overlay.Folder, m *overlay.Memb
 	}
 	changes, err := spec.Apply(ctx)
 	if err == nil && changes > 0 {
-		n.Log.Info("an overlay is in place", "network", spec.Network, "slice", spec.Slice, "peers", len(peers), "changes", changes)
+		n.Log.Info("an overlay is in place", "network", spec.Network, "slice", spec.Slice, "peers", len(peers),
+			"changes", changes)
 	}
 	return err
 }

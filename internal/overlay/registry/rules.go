@@ -98,7 +98,9 @@ func peersOf(cfg *overlay.Config, own Slice, held []Slice, last []datapath.Peer)
 			err = fmt.Errorf("%s holds %s, which is no slice of this node's subnets; give both the same settings", s.Node, s)
 		}
 		if err == nil {
-			peers = append(peers, datapath.Peer{Index: s.Index, Node: s.Node, Slice: s.Prefixes, Address: s.Address, PublicKey: s.PublicKey})
+			peers = append(peers, datapath.Peer{
+				Index: s.Index, Node: s.Node, Slice: s.Prefixes, Address: s.Address, PublicKey: s.PublicKey,
+			})
 			continue
 		}
 		faults = append(faults, err)

@@ -63,7 +63,8 @@ func decode(v nomad.Variable) (Slice, bool) {
 		return s, false
 	}
 	if v.Items["format"] != format {
-		s.Err = fmt.Errorf("variable %s has format %.20q, which this version does not know; upgrade cnimux here", v.Path, v.Items["format"])
+		s.Err = fmt.Errorf("variable %s has format %.20q, which this version does not know; upgrade cnimux here", v.Path,
+			v.Items["format"])
 		return s, true
 	}
 	s.NodeID, s.Node, s.Claim = v.Items["nodeID"], v.Items["node"], v.Items["claim"]
