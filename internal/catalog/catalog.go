@@ -166,7 +166,8 @@ func (c *Catalog) missing(name string) error {
 		case file.Err != nil && (strings.Contains(base, name) || bytes.Contains(file.Text, []byte(name))):
 			return file.Err
 		case file.Err == nil && strings.TrimSuffix(base, filepath.Ext(base)) == name:
-			return fmt.Errorf(`no file defines it: %s has "name": %q, and that is what counts; change one of the two`, file.Path, file.Name)
+			return fmt.Errorf(`no file defines it: %s has "name": %q, and that is what counts; change one of the two`,
+				file.Path, file.Name)
 		}
 	}
 	fix := "add one to " + filepath.Join(c.Dirs[0], ChildDir)

@@ -65,7 +65,8 @@ func (f *File) Repeats() (repeats []*Error) {
 		for _, member := range object.Members {
 			key := member.Name.Value.(hujson.Literal).String()
 			if seen[key] {
-				repeats = append(repeats, f.errorAtOffset(member.Name.StartOffset, fmt.Sprintf("%.80q is given twice; keep one", key)))
+				message := fmt.Sprintf("%.80q is given twice; keep one", key)
+				repeats = append(repeats, f.errorAtOffset(member.Name.StartOffset, message))
 			}
 			seen[key] = true
 		}

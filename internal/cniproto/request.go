@@ -86,7 +86,8 @@ func (r *Request) readConfig(stdin io.Reader) (err error) {
 	}
 	r.Name, r.CNIVersion = head.Name, cmp.Or(head.CNIVersion, "0.1.0")
 	if utils.ValidateNetworkName(r.Name) != nil {
-		return Coded(types.ErrInvalidNetworkConfig, errors.New(`the conflist needs a "name" of letters, digits, "_", "." and "-"`))
+		return Coded(types.ErrInvalidNetworkConfig,
+			errors.New(`the conflist needs a "name" of letters, digits, "_", "." and "-"`))
 	}
 	return nil
 }

@@ -62,7 +62,8 @@ func (r *Runner) Run(ctx context.Context, call Call) (*types100.Result, error) {
 	if refusesVersion(err) {
 		var common string
 		if common, err = r.negotiate(ctx, call, err); err == nil {
-			r.Log.Info("calling a plugin in another CNI version", "network", call.Network.Name, "plugin", call.Plugin.Type, "version", common)
+			r.Log.Info("calling a plugin in another CNI version",
+				"network", call.Network.Name, "plugin", call.Plugin.Type, "version", common)
 			out, err = r.runAs(ctx, call, common)
 		}
 	}
@@ -92,7 +93,8 @@ func (r *Runner) Run(ctx context.Context, call Call) (*types100.Result, error) {
 func (r *Runner) runAs(ctx context.Context, call Call, cniVersion string) ([]byte, error) {
 	recent, _ := version.GreaterThanOrEqualTo(cniVersion, since[call.Command])
 	if !recent && call.Command != "ADD" && call.Command != "DEL" {
-		return nil, &Error{Code: types.ErrIncompatibleCNIVersion, TooOld: true, Cause: fmt.Sprintf("CNI %s has no %s", cniVersion, call.Command)}
+		cause := fmt.Sprintf("CNI %s has no %s", cniVersion, call.Command)
+		return nil, &Error{Code: types.ErrIncompatibleCNIVersion, TooOld: true, Cause: cause}
 	}
 	keys := map[string]any{"name": call.Network.Name, "cniVersion": cniVersion, "prevResult": nil}
 	for key, value := range call.Keys {

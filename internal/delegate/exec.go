@@ -102,7 +102,8 @@ func (r *Runner) wait(c *child, plugin string) ([]byte, error) {
 		select {
 		case err = <-done:
 		case <-time.After(killGrace):
-			return nil, &Error{Code: types.ErrTryAgainLater, Unfinished: true, Cause: fmt.Sprintf("it does not end even when killed: %v", context.Cause(c.ctx))}
+			cause := fmt.Sprintf("it does not end even when killed: %v", context.Cause(c.ctx))
+			return nil, &Error{Code: types.ErrTryAgainLater, Unfinished: true, Cause: cause}
 		}
 	}
 	if err != nil {

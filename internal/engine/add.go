@@ -24,7 +24,9 @@ import (
 // Add writes a new record down, and only then makes what it describes. It
 // returns the merged result in a CNI version; prev is that of the plugins before
 // cnimux, or nil. If anything fails, it undoes it all.
-func (op *Operation) Add(ctx context.Context, rec *record.Record, ns *sandbox.Sandbox, prev *types100.Result, cniVersion string) ([]byte, error) {
+func (op *Operation) Add(
+	ctx context.Context, rec *record.Record, ns *sandbox.Sandbox, prev *types100.Result, cniVersion string,
+) ([]byte, error) {
 	ns.Mark()
 	rec.Namespace, rec.Host = ns.ID, sandbox.OwnView()
 	al := op.open(rec, ns)
@@ -145,7 +147,9 @@ func (al *allocation) attachInTime(ctx context.Context, a *attachment, taken []s
 
 // attachTogether attaches networks side by side, and returns those that tripped
 // over each other. It lets all finish: a plugin cut short leaves more mess.
-func (al *allocation) attachTogether(ctx context.Context, together []*attachment, taken *[]string) (clashed []*attachment, _ error) {
+func (al *allocation) attachTogether(
+	ctx context.Context, together []*attachment, taken *[]string,
+) (clashed []*attachment, _ error) {
 	for _, a := range together {
 		a.MapsPorts = isNextForPorts(a, al.attachments)
 	}

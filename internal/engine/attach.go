@@ -115,7 +115,8 @@ func (a *attachment) setResult(r *types100.Result) error {
 	}
 	if growth := int64(len(encoded) - a.resultSize); a.al.resultSize.Add(growth) > maxResults {
 		a.al.resultSize.Add(-growth)
-		return fmt.Errorf("its result takes the allocation's over the limit of %d MiB; have it report fewer routes", maxResults>>20)
+		return fmt.Errorf("its result takes the allocation's over the limit of %d MiB; have it report fewer routes",
+			maxResults>>20)
 	}
 	a.Result, a.resultSize = r, len(encoded)
 	return nil

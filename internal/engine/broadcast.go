@@ -48,7 +48,8 @@ func (e Engine) ForwardGC(ctx context.Context, template *record.Record, public [
 			e.Log.Warn("not passing GC on, as the network's users are not all known", "network", a.Name, "error", err)
 			continue
 		}
-		errs = append(errs, a.sendToPlugins(ctx, "GC", map[string]any{cniproto.ValidKey: users, cniproto.MisprintedValidKey: users}))
+		keys := map[string]any{cniproto.ValidKey: users, cniproto.MisprintedValidKey: users}
+		errs = append(errs, a.sendToPlugins(ctx, "GC", keys))
 	}
 	return cniproto.Join(errs...)
 }

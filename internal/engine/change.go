@@ -58,7 +58,9 @@ func (op *Operation) enter(ctx context.Context, rec *record.Record) (*allocation
 }
 
 // change is onRecord for attach and detach, which return the attachments that they concern.
-func (e Engine) change(ctx context.Context, command journal.Command, key record.Key, work func(*allocation) ([]*record.Attachment, error)) error {
+func (e Engine) change(
+	ctx context.Context, command journal.Command, key record.Key, work func(*allocation) ([]*record.Attachment, error),
+) error {
 	return e.onRecord(ctx, key, func(op *Operation, rec *record.Record) error {
 		al, err := op.enter(ctx, rec)
 		if err != nil {
@@ -240,7 +242,8 @@ func (al *allocation) forget(doomed func(*attachment) bool) {
 		if !doomed(gone) {
 			continue
 		}
-		al.rec.Attachments = slices.DeleteFunc(al.rec.Attachments, func(a *record.Attachment) bool { return a == gone.Attachment })
+		isGone := func(a *record.Attachment) bool { return a == gone.Attachment }
+		al.rec.Attachments = slices.DeleteFunc(al.rec.Attachments, isGone)
 		for _, a := range slices.Concat(al.rec.Attachments, al.rec.Inherited) {
 			if a.Rank > gone.Rank {
 				a.Rank--

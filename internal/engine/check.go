@@ -28,7 +28,8 @@ func (op *Operation) Check(ctx context.Context, rec *record.Record, ns *sandbox.
 		ns.Mark()
 		rec.Moved = ns.ID
 		op.tolerate(rec.NoteMoved())
-		return cniproto.Coded(types.ErrInvalidNetNS, fmt.Errorf("%s is no longer the namespace that the networks were added to", ns.ID.Path))
+		return cniproto.Coded(types.ErrInvalidNetNS,
+			fmt.Errorf("%s is no longer the namespace that the networks were added to", ns.ID.Path))
 	}
 	if rec.State != record.Ready {
 		return types.NewError(types.ErrUnknownContainer, "no finished ADD of this container is recorded", "")

@@ -72,7 +72,8 @@ func (a *attachment) refuseClaim(ctx context.Context, others []*record.Record) e
 			continue
 		}
 		if a.al.stillRuns(ctx, other) {
-			return fmt.Errorf("allocation %s runs on this node with %s; %s, or stop that allocation first (a canary cannot share it)",
+			return fmt.Errorf("allocation %s runs on this node with %s; "+
+				"%s, or stop that allocation first (a canary cannot share it)",
 				other.ContainerID, what, alternative(a.Attachment))
 		}
 		inheritsMAC = inheritsMAC || slices.Contains(other.MACs(), a.JobMAC)

@@ -26,7 +26,9 @@ func (e Engine) CollectUnlisted(ctx context.Context, key record.Key) (Verdict, e
 	})
 }
 
-func (e Engine) collect(ctx context.Context, key record.Key, judge func(context.Context, *record.Record) Verdict) (Verdict, error) {
+func (e Engine) collect(
+	ctx context.Context, key record.Key, judge func(context.Context, *record.Record) Verdict,
+) (Verdict, error) {
 	op, err := e.Begin(ctx, key, 0)
 	if errors.Is(err, record.ErrBusy) {
 		return Verdict{}, nil

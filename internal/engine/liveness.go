@@ -67,15 +67,18 @@ func (e evidence) verdict() Verdict {
 	case e.deleting:
 		return e.ifUndoable("its DEL or rollback has not finished")
 	case e.pauseMoved:
-		return Verdict{Displaced, "Docker restarted, and gave it a new namespace with no networks; run cnimuxctl repair, or stop it"}
+		return Verdict{Displaced, "Docker restarted, and gave it a new namespace with no networks; " +
+			"run cnimuxctl repair, or stop it"}
 	case e.exists:
-		return Verdict{Uncertain, "its namespace still exists, out of reach from here; to see into it, run this in the Nomad client's mount namespace"}
+		return Verdict{Uncertain, "its namespace still exists, out of reach from here; " +
+			"to see into it, run this in the Nomad client's mount namespace"}
 	case e.dockerErr != nil:
 		return Verdict{Uncertain, "its namespace is gone, but Docker may bring it back: " + e.dockerErr.Error()}
 	case e.rebooted, e.proven:
 		return e.ifUndoable("its namespace is gone")
 	}
-	return Verdict{Uncertain, "its namespace may be out of sight; run this as root in the Nomad client's mount and process namespaces"}
+	return Verdict{Uncertain, "its namespace may be out of sight; " +
+		"run this as root in the Nomad client's mount and process namespaces"}
 }
 
 func (e evidence) ifUndoable(reason string) Verdict {

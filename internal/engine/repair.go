@@ -216,7 +216,8 @@ func (a *attachment) remake(ctx context.Context) error {
 		return cniproto.Join(err, a.note(), a.keepLeases(ctx))
 	}
 	if gone := lost(was.Link.Addresses, a.Addresses()); len(gone) > 0 {
-		return fmt.Errorf("its plugins gave it %v in the place of %v; stop the allocation if anything relies on that", a.Addresses(), gone)
+		return fmt.Errorf("its plugins gave it %v in the place of %v; stop the allocation if anything relies on that",
+			a.Addresses(), gone)
 	}
 	return nil
 }

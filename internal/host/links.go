@@ -51,7 +51,8 @@ func MACUser(mac string, names []string) string {
 		if !plugged || attrs.NetNsID < 0 {
 			continue
 		}
-		if peer, err := sandbox.PeerLink(attrs.NetNsID, attrs.ParentIndex); err == nil && peer.Attrs().HardwareAddr.String() == mac {
+		peer, err := sandbox.PeerLink(attrs.NetNsID, attrs.ParentIndex)
+		if err == nil && peer.Attrs().HardwareAddr.String() == mac {
 			return fmt.Sprintf("another container on bridge %s", bridge)
 		}
 	}

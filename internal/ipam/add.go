@@ -119,7 +119,8 @@ func (a *adder) repeat(ctx context.Context, n *note) error {
 			return err
 		}
 		if answer == link.Answered {
-			return tryAgain(fmt.Sprintf("%s is this container's, but another machine on the link answers for it; stop that one", address))
+			return tryAgain(fmt.Sprintf("%s is this container's, but another machine on the link answers for it; "+
+				"stop that one", address))
 		}
 	}
 	if err := a.ledger.move(n, attached); err != nil {
@@ -172,8 +173,9 @@ func (a *adder) identify(ctx context.Context) error {
 		return err
 	}
 	if alloc != nil && alloc.Canary && a.cfg.Sticky {
-		return refusal(fmt.Sprintf("a canary cannot have a sticky address on network %q, since the allocation that it would replace "+
-			"still runs and holds it; set canary = 0 in the job's update block", a.cfg.Network))
+		return refusal(fmt.Sprintf("a canary cannot have a sticky address on network %q, "+
+			"since the allocation that it would replace still runs and holds it; "+
+			"set canary = 0 in the job's update block", a.cfg.Network))
 	}
 	a.describe(alloc)
 	return nil

@@ -127,7 +127,8 @@ func parse(plugin []byte, args string) (*Config, error) {
 
 func (c *Config) readOwn(keys ownKeys) (err error) {
 	if utils.ValidateNetworkName(c.Pool) != nil || len(c.Pool) > maxPoolName {
-		return fmt.Errorf(`%.90q cannot name a pool; set "pool" to up to %d letters, digits, "_", "." and "-"`, c.Pool, maxPoolName)
+		return fmt.Errorf(`%.90q cannot name a pool; set "pool" to up to %d letters, digits, "_", "." and "-"`,
+			c.Pool, maxPoolName)
 	}
 	if c.Probe, err = time.ParseDuration(cmp.Or(keys.Probe, "100ms")); err != nil || c.Probe < 0 || c.Probe > maxProbe {
 		return fmt.Errorf(`probe must be a time from "0s", which is off, to "%s"`, maxProbe)
@@ -168,7 +169,8 @@ func makeSets(all []allocator.RangeSet, exclude []string) ([]rangeSet, error) {
 		} else if prefix, err := netip.ParsePrefix(text); err == nil && prefix == prefix.Masked() {
 			holes = append(holes, spanOf(prefix))
 		} else {
-			return nil, fmt.Errorf(`exclude has %.60q; give an address, or a prefix with no host bits such as "10.0.0.0/28"`, text)
+			return nil, fmt.Errorf(`exclude has %.60q; `+
+				`give an address, or a prefix with no host bits such as "10.0.0.0/28"`, text)
 		}
 	}
 	for _, r := range slices.Concat(all...) {
@@ -204,7 +206,8 @@ func (c *Config) request(address netip.Addr) error {
 	case !set.usable.contains(address):
 		return fmt.Errorf(`%s is a gateway, or in "exclude"; ask for another address`, address)
 	case set.requested.IsValid() && set.requested != address:
-		return fmt.Errorf("%s and %s are both in %s; ask for one address in each set of ranges", set.requested, address, set.bounds)
+		return fmt.Errorf("%s and %s are both in %s; ask for one address in each set of ranges",
+			set.requested, address, set.bounds)
 	}
 	set.requested = address
 	return nil

@@ -105,7 +105,8 @@ func (a *adder) readPointer(ctx context.Context) (*nomad.Variable, error) {
 	}
 	pointer, err := a.cluster.store.Get(ctx, pointerPath(a.cfg.Pool, a.note.Instance))
 	if pointer != nil && pointer.Items["format"] != leaseFormat {
-		return nil, refusal(fmt.Sprintf("variable %s has a format that this version cannot read; upgrade this node", pointer.Path))
+		return nil, refusal(fmt.Sprintf("variable %s has a format that this version cannot read; "+
+			"upgrade this node", pointer.Path))
 	}
 	return pointer, err
 }

@@ -155,7 +155,8 @@ func gc(ctx context.Context, r *cniproto.Request) error {
 	l := ledgerOf(r)
 	if listed {
 		err = l.retireWhere(func(n *note) bool {
-			return n.Network == r.Name && !slices.Contains(valid, types.GCAttachment{ContainerID: n.Container, IfName: n.Interface})
+			attachment := types.GCAttachment{ContainerID: n.Container, IfName: n.Interface}
+			return n.Network == r.Name && !slices.Contains(valid, attachment)
 		})
 	}
 	ctx, cancel := context.WithTimeout(ctx, delLimit)

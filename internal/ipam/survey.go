@@ -212,7 +212,8 @@ func (s Survey) Release(ctx context.Context, address netip.Addr, force bool) (Ho
 	}
 	holding := holdingOf(l, status)
 	if holding.Action = string(free); mayRun(l, status) && !force {
-		return holding, fmt.Errorf("%s is held by %s on %s (%s), which may be running; stop it, or if it surely is not, add --force",
+		return holding, fmt.Errorf("%s is held by %s on %s (%s), which may be running; "+
+			"stop it, or if it surely is not, add --force",
 			address, cmp.Or(l.Container, "a container"), cmp.Or(l.Node, "some node"), holding.State)
 	}
 	if s.DryRun {

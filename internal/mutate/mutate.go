@@ -9,7 +9,10 @@ import (
 
 const perText = 400
 
-var awkward = []string{`"`, `\`, ";", "=", "%", ",", ":", "@", "/", ".", "-", "[", "]", "{", "}", "null", "0", "\x00", "\n", "é", "\xff", "//"}
+var awkward = []string{
+	`"`, `\`, ";", "=", "%", ",", ":", "@", "/", ".", "-", "[", "]", "{", "}",
+	"null", "0", "\x00", "\n", "é", "\xff", "//",
+}
 
 // Texts returns the texts, and for each some hundreds of copies with a few
 // pieces cut out, repeated or put in.

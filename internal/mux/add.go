@@ -41,7 +41,9 @@ func (c *call) add(ctx context.Context) (_ []byte, err error) {
 	if err != nil {
 		return nil, err
 	}
-	request := planner.Request{Interface: c.Interface, Args: c.Args, Prev: prev, Links: taken, Workload: c.workload(ctx, op, earlier)}
+	request := planner.Request{
+		Interface: c.Interface, Args: c.Args, Prev: prev, Links: taken, Workload: c.workload(ctx, op, earlier),
+	}
 	p, err := c.planner.Plan(request)
 	if err != nil {
 		return nil, err

@@ -51,7 +51,8 @@ type call struct {
 }
 
 func newCall(r *cniproto.Request) *call {
-	c := &call{Request: r, begun: time.Now(), key: record.Key{Network: r.Name, ContainerID: r.ContainerID, Interface: r.Interface}}
+	key := record.Key{Network: r.Name, ContainerID: r.ContainerID, Interface: r.Interface}
+	c := &call{Request: r, begun: time.Now(), key: key}
 	cfg, err := parse(r.Config)
 	if fault, ok := errors.AsType[*config.Error](err); ok { // the first; cnimuxctl validate shows them all
 		c.invalid = cniproto.Coded(types.ErrInvalidNetworkConfig, fmt.Errorf("cnimux config: %w", fault))
@@ -124,7 +125,9 @@ func (c *call) load() (*record.Record, error) {
 }
 
 func (c *call) rebuild(loadErr error) *record.Record {
-	lost := recovery.Request{Key: c.key, Netns: c.Netns, Args: c.Args, Planner: c.planner, Store: c.engine.Store, Log: c.engine.Log}
+	lost := recovery.Request{
+		Key: c.key, Netns: c.Netns, Args: c.Args, Planner: c.planner, Store: c.engine.Store, Log: c.engine.Log,
+	}
 	if c.Command != "ADD" { // whose prevResult is the earlier plugins' alone
 		lost.Cached, _ = c.prevResult()
 	}

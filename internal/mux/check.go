@@ -33,7 +33,8 @@ func (c *call) check(ctx context.Context) error {
 	if err == nil || unusable != nil && unusable.Namespace.Inode == 0 {
 		c.rememberTask(ns)
 	}
-	return cniproto.Coded(types.ErrUnknownContainer, cmp.Or(err, fmt.Errorf("no ADD of this container is recorded in %s", c.engine.Store)))
+	return cniproto.Coded(types.ErrUnknownContainer,
+		cmp.Or(err, fmt.Errorf("no ADD of this container is recorded in %s", c.engine.Store)))
 }
 
 // rememberTask notes that a task runs in a namespace that no record names. Nomad

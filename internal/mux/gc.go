@@ -27,7 +27,8 @@ func (c *call) gc(ctx context.Context) error {
 	keys, err := c.engine.Store.Keys()
 	errs := []error{err}
 	for _, key := range keys {
-		if key.Network != c.Name || slices.Contains(valid, types.GCAttachment{ContainerID: key.ContainerID, IfName: key.Interface}) {
+		attachment := types.GCAttachment{ContainerID: key.ContainerID, IfName: key.Interface}
+		if key.Network != c.Name || slices.Contains(valid, attachment) {
 			continue
 		}
 		if ctx.Err() != nil {

@@ -44,7 +44,8 @@ func Connect(cfg *config.Nomad) (*Client, error) {
 	settings.Address = cmp.Or(cfg.Address, settings.Address)
 	address, err := url.Parse(settings.Address)
 	if err != nil || address.Scheme == "" {
-		return nil, errors.New(`NOMAD_ADDR is not a URL; correct it, or set nomad.address to one such as "https://127.0.0.1:4646"`)
+		return nil, errors.New(`NOMAD_ADDR is not a URL; ` +
+			`correct it, or set nomad.address to one such as "https://127.0.0.1:4646"`)
 	}
 	if cfg.TokenFile != "" {
 		if settings.SecretID, err = readToken(cfg.TokenFile); err != nil {
@@ -74,7 +75,8 @@ func readToken(path string) (string, error) {
 	}
 	words := strings.Fields(strings.TrimPrefix(string(content), "\uFEFF"))
 	if len(words) != 1 {
-		return "", fmt.Errorf("the Nomad token file %s is empty or holds more than a token; put only the token's secret ID in it", path)
+		return "", fmt.Errorf("the Nomad token file %s is empty or holds more than a token; "+
+			"put only the token's secret ID in it", path)
 	}
 	return words[0], nil
 }

@@ -31,7 +31,8 @@ type policy struct {
 
 var policies = []policy{
 	{NodePolicy, "cnimux's plugins", []string{PrefixIPAM, PrefixOverlay}, ""},
-	{AgentPolicy, "cnimux-agent", []string{PrefixIPAM, PrefixOverlay}, "node { policy = \"write\" }\nagent { policy = \"read\" }\n"},
+	{AgentPolicy, "cnimux-agent", []string{PrefixIPAM, PrefixOverlay},
+		"node { policy = \"write\" }\nagent { policy = \"read\" }\n"},
 	{AdminPolicy, "cnimuxctl", prefixes, "node { policy = \"read\" }\n"},
 }
 

@@ -198,7 +198,8 @@ func (v Variables) query(ctx context.Context) *api.QueryOptions {
 // request makes one request about a path, which the server may hold for as long as blocks.
 func (v Variables) request(ctx context.Context, verb, path string, blocks time.Duration, send func(context.Context) error) error {
 	if len(path) > 128 || !validPath.MatchString(path) {
-		return fmt.Errorf(`%.140q cannot be the path of a variable; Nomad takes up to 128 letters, digits, "-", "_", "~" and "/"`, path)
+		return fmt.Errorf(`%.140q cannot be the path of a variable; `+
+			`Nomad takes up to 128 letters, digits, "-", "_", "~" and "/"`, path)
 	}
 	patience, cancel := context.WithTimeout(ctx, v.patience)
 	defer cancel()

@@ -17,7 +17,9 @@ import (
 // Extend plans the attachments that the operator adds to a running allocation.
 // Taken names its namespace's links. What the new ones share with the others,
 // the workload and Cilium's endpoint, it puts into the record in memory.
-func (p *Planner) Extend(ctx context.Context, rec *record.Record, taken []string, entries []config.Entry) ([]plan.Attachment, error) {
+func (p *Planner) Extend(
+	ctx context.Context, rec *record.Record, taken []string, entries []config.Entry,
+) ([]plan.Attachment, error) {
 	entries = slices.Clone(entries)
 	if err := refuseTakeover(entries); err != nil {
 		return nil, err
@@ -68,10 +70,12 @@ func refuseTakeover(entries []config.Entry) error {
 	}
 	for _, e := range entries {
 		for key, set := range map[string]bool{
-			"primary": e.Primary, "ports": e.Ports, "optional": e.Optional, "defaultRoute": e.DefaultRoute != nil && *e.DefaultRoute,
+			"primary": e.Primary, "ports": e.Ports, "optional": e.Optional,
+			"defaultRoute": e.DefaultRoute != nil && *e.DefaultRoute,
 		} {
 			if set {
-				return fmt.Errorf("network %q: %q cannot be set while the allocation runs; drop it, or change the job", e.Name, key)
+				return fmt.Errorf("network %q: %q cannot be set while the allocation runs; drop it, or change the job",
+					e.Name, key)
 			}
 		}
 	}
@@ -81,7 +85,9 @@ func refuseTakeover(entries []config.Entry) error {
 // standing returns the entries that hold the places of a record's attachments,
 // their networks, and the names of skipped ones. A new entry takes the place of
 // its skipped namesake.
-func standing(rec *record.Record, entries []config.Entry) (present []config.Entry, defined map[string]config.Network, reserved []string) {
+func standing(
+	rec *record.Record, entries []config.Entry,
+) (present []config.Entry, defined map[string]config.Network, reserved []string) {
 	defined = map[string]config.Network{}
 	for _, a := range rec.Attachments {
 		heir := slices.IndexFunc(entries, func(e config.Entry) bool {

@@ -22,7 +22,8 @@ func (p *Plan) Record(key record.Key) *record.Record {
 	cfg := p.planner.Config
 	rec := &record.Record{
 		Key: key, Created: time.Now().UTC(),
-		Path: p.planner.Path, Timeout: cfg.Timeout, Parallel: cfg.Parallel, Nomad: cfg.Nomad, Cilium: p.Endpoint(), AllocDir: cfg.AllocDir,
+		Path: p.planner.Path, Timeout: cfg.Timeout, Parallel: cfg.Parallel,
+		Nomad: cfg.Nomad, Cilium: p.Endpoint(), AllocDir: cfg.AllocDir,
 		Workload: p.Workload, Choice: p.choice, RuntimeConfig: p.RuntimeConfig,
 		Routed: p.Routed, UDPReplies: p.UDPReplies,
 	}

@@ -125,7 +125,8 @@ func (p *Planner) outline(in plan.Input) (*Plan, error) {
 		}
 	}
 	if size > maxArgs {
-		return nil, fmt.Errorf("the networks' arguments together are over the limit of %d MiB; shorten the job's cni.args", maxArgs>>20)
+		return nil, fmt.Errorf("the networks' arguments together are over the limit of %d MiB; "+
+			"shorten the job's cni.args", maxArgs>>20)
 	}
 	return &Plan{Plan: outline, planner: p, choice: choiceOf(in)}, nil
 }

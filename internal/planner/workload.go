@@ -121,7 +121,9 @@ func inferChoice(rec *record.Record, operators []config.Entry) *record.Choice {
 			continue
 		}
 		own := ownArgs(a, rec.Attachments)
-		selection = append(selection, selected{a.Name, a.Interface, a.Primary, a.Optional, a.DefaultRoute, a.Routes, a.IPs, a.MAC, own})
+		selection = append(selection, selected{
+			a.Name, a.Interface, a.Primary, a.Optional, a.DefaultRoute, a.Routes, a.IPs, a.MAC, own,
+		})
 		choice.Blocks = append(choice.Blocks, record.Block{Args: own}) // which keeps them from the other networks
 	}
 	encoded, _ := json.Marshal(selection) // it holds nothing that can fail

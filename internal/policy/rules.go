@@ -50,7 +50,8 @@ func kindFitsNamespace(v value) error {
 	case kind.Value == namespaced && !namespace.given():
 		return kind.faultf("without metadata.namespace Cilium applies it to every namespace; add one, or write %s", clusterwide)
 	case kind.Value == clusterwide && namespace.given():
-		return namespace.faultf("with it Cilium applies the policy to that namespace alone; remove it, or write the kind %s", namespaced)
+		return namespace.faultf("with it Cilium applies the policy to that namespace alone; "+
+			"remove it, or write the kind %s", namespaced)
 	}
 	return nil
 }

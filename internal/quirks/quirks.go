@@ -93,8 +93,9 @@ var table = map[string]Traits{
 
 	Bandwidth: {Once: true},
 	Firewall:  {IPTables: true, Independent: true, RulesByAddress: true},
-	PortMap:   {IPTables: true, Independent: true, SoundCheckSince: "1.1.0"}, // before, it demands IPv6 rules of an IPv4 attachment
-	Tuning:    {ChecksLink: true},
+	// Before 1.1.0, its CHECK demands IPv6 rules of an IPv4 attachment.
+	PortMap: {IPTables: true, Independent: true, SoundCheckSince: "1.1.0"},
+	Tuning:  {ChecksLink: true},
 
 	HostLocal:   {IPAM: true, Exclusive: true},
 	Static:      {IPAM: true, IgnoresHistory: true},

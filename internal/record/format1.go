@@ -104,7 +104,8 @@ func decodeFormat1(first, steps []byte) *Record {
 
 func (p *progress1) migrate(a *Attachment) {
 	a.Progress = Progress{
-		Result: p.Result, Link: (*sandbox.Link)(p.Link), MapsPorts: a.Ports && p.Skipped == "", Skipped: p.Skipped, Foreign: p.Foreign,
+		Result: p.Result, Link: (*sandbox.Link)(p.Link), MapsPorts: a.Ports && p.Skipped == "",
+		Skipped: p.Skipped, Foreign: p.Foreign,
 	}
 	if p.OwnName != "" {
 		a.Renamed = &Rename{p.OwnName, p.NamedBy}

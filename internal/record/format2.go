@@ -155,7 +155,8 @@ type link struct {
 func headerOf(r *Record) *header {
 	h := &header{
 		Format: format, Key: r.Key, Namespace: namespace(r.Namespace), Host: view(r.Host), Created: r.Created, Resumed: r.Resumed,
-		Path: r.Path, Timeout: r.Timeout, Parallel: r.Parallel, Nomad: (*nomadSettings)(r.Nomad), Cilium: r.Cilium, AllocDir: r.AllocDir,
+		Path: r.Path, Timeout: r.Timeout, Parallel: r.Parallel,
+		Nomad: (*nomadSettings)(r.Nomad), Cilium: r.Cilium, AllocDir: r.AllocDir,
 		Workload: (*workload)(r.Workload), Choice: r.Choice, RuntimeConfig: r.RuntimeConfig,
 		Routed: r.Routed, UDPReplies: r.UDPReplies, Slot: r.Slot, ReleaseRouting: r.ReleaseRouting,
 	}
@@ -174,7 +175,8 @@ func (h *header) store(a *Attachment) attachment {
 		Network: network{a.Network.Name, a.Network.CNIVersion, a.Network.DisableCheck},
 		Args:    intern(&h.Args, a.Args, func(a, b string) bool { return a == b }),
 		entry: entry{
-			Name: a.Name, Interface: a.Interface, Rank: a.Rank, DefaultRoute: a.DefaultRoute, Routes: a.Routes, IPs: a.IPs, MAC: a.MAC,
+			Name: a.Name, Interface: a.Interface, Rank: a.Rank,
+			DefaultRoute: a.DefaultRoute, Routes: a.Routes, IPs: a.IPs, MAC: a.MAC,
 			Optional: a.Optional, Inline: a.Inline, Ports: a.Ports, Cilium: a.Cilium, Primary: a.Primary, PortRank: a.PortRank,
 			HostAccess: a.HostAccess, StrictRoutes: a.StrictRoutes, NoDNS: a.NoDNS,
 		},
@@ -204,7 +206,8 @@ func stepOf(a *Attachment) step {
 func (h *header) record(steps []byte) *Record {
 	r := &Record{
 		Key: h.Key, Namespace: sandbox.ID(h.Namespace), Host: sandbox.View(h.Host), Created: h.Created, Resumed: h.Resumed,
-		Path: h.Path, Timeout: h.Timeout, Parallel: h.Parallel, Nomad: (*config.Nomad)(h.Nomad), Cilium: h.Cilium, AllocDir: h.AllocDir,
+		Path: h.Path, Timeout: h.Timeout, Parallel: h.Parallel,
+		Nomad: (*config.Nomad)(h.Nomad), Cilium: h.Cilium, AllocDir: h.AllocDir,
 		Workload: (*plan.Workload)(h.Workload), Choice: h.Choice, RuntimeConfig: h.RuntimeConfig,
 		Routed: h.Routed, UDPReplies: h.UDPReplies, Slot: h.Slot, ReleaseRouting: h.ReleaseRouting,
 		Attachments: h.load(h.Attachments), Inherited: h.load(h.Inherited),
@@ -246,7 +249,8 @@ func (n network) with(plugins []config.Plugin) config.Network {
 func (e entry) planned(network config.Network, args string) plan.Attachment {
 	return plan.Attachment{
 		Network: network, Args: args,
-		Name: e.Name, Interface: e.Interface, Rank: e.Rank, DefaultRoute: e.DefaultRoute, Routes: e.Routes, IPs: e.IPs, MAC: e.MAC,
+		Name: e.Name, Interface: e.Interface, Rank: e.Rank,
+		DefaultRoute: e.DefaultRoute, Routes: e.Routes, IPs: e.IPs, MAC: e.MAC,
 		Optional: e.Optional, Inline: e.Inline, Ports: e.Ports, Cilium: e.Cilium, Primary: e.Primary, PortRank: e.PortRank,
 		HostAccess: e.HostAccess, StrictRoutes: e.StrictRoutes, NoDNS: e.NoDNS,
 	}

@@ -50,7 +50,8 @@ func (r Request) Rebuild(loadErr error) *record.Record {
 		}
 	}
 	if ns != nil {
-		rec.Slot, _ = routing.SlotWithout(ns, r.othersAddresses(seen, rec)) // clearing the rules fails too if they cannot be listed
+		// Clearing the rules fails too if they cannot be listed.
+		rec.Slot, _ = routing.SlotWithout(ns, r.othersAddresses(seen, rec))
 	}
 	return rec
 }

@@ -168,7 +168,8 @@ func (n Network) asked() ([]Route, error) {
 	for _, to := range wanted {
 		to = to.Masked()
 		if !n.canReach(to) {
-			return nil, fmt.Errorf(`it has no gateway through which to reach %s; give its IPAM one, or drop that from "routes"`, to)
+			return nil, fmt.Errorf(`it has no gateway through which to reach %s; `+
+				`give its IPAM one, or drop that from "routes"`, to)
 		}
 		r := n.routeTo(to, n.gateway(familyOf(to.Addr())))
 		if !n.brings(to) && !slices.Contains(routes, r) {

@@ -182,7 +182,10 @@ func (v Veth) add(k *kernel) error {
 		}
 	}
 	// The task must be neither the node's router nor anybody else.
-	for _, s := range []Sysctl{{v.Name, "ipv6/accept_ra", 0}, {v.Name, "ipv4/rp_filter", 1}, {v.Name, "ipv4/accept_redirects", 0}} {
+	sysctls := []Sysctl{
+		{v.Name, "ipv6/accept_ra", 0}, {v.Name, "ipv4/rp_filter", 1}, {v.Name, "ipv4/accept_redirects", 0},
+	}
+	for _, s := range sysctls {
 		if err := s.write(); err != nil {
 			return err
 		}

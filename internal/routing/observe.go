@@ -173,7 +173,8 @@ func readRules(h *netlink.Handle) ([]Rule, error) {
 func readSysctls(name string) map[string]int {
 	values := map[string]int{}
 	for setting := range sysctlDefaults {
-		text, _ := os.ReadFile("/proc/sys/" + Sysctl{Link: name, Name: setting}.file()) // absent without IPv6, or on an old kernel
+		// The file is absent without IPv6, or on an old kernel.
+		text, _ := os.ReadFile("/proc/sys/" + Sysctl{Link: name, Name: setting}.file())
 		if value, err := strconv.Atoi(strings.TrimSpace(string(text))); err == nil {
 			values[setting] = value
 		}

@@ -148,7 +148,9 @@ func (d *desired) sharedRules() {
 			// The others come and go with routers and the node's addresses.
 			vital := owner != "" && !fence.to.IsSingleIP()
 			if fence.bits < fence.to.Addr().BitLen() {
-				d.want(owner, vital, Rule{IPv6: six, Priority: priority, To: fence.to, Table: mainTable, Longer: true, Than: fence.bits})
+				d.want(owner, vital, Rule{
+					IPv6: six, Priority: priority, To: fence.to, Table: mainTable, Longer: true, Than: fence.bits,
+				})
 			}
 			d.want(owner, vital, Rule{IPv6: six, Priority: priority + 1, To: fence.to, Goto: block + tableOffset})
 		}

@@ -49,9 +49,10 @@ type Config struct {
 	Bridge     Bridge        `json:"bridge"`
 	LogLevel   string        `json:"logLevel"`
 	LogFile    string        `json:"logFile"`
-	JobArgs    []string      `json:"jobArgs"`  // globs of the job's arguments that may reach the operator's networks; nil means all
-	AllocDir   []string      `json:"allocDir"` // where Nomad keeps allocations; nil means its usual places
-	UDPReplies bool          `json:"udpReplies"`
+	// JobArgs are globs of the job's arguments that may reach the operator's networks; nil means all.
+	JobArgs    []string `json:"jobArgs"`
+	AllocDir   []string `json:"allocDir"` // where Nomad keeps allocations; nil means its usual places
+	UDPReplies bool     `json:"udpReplies"`
 
 	// The keys of every plugin, most of which the runtime adds.
 	Name          string                     `json:"name"`

@@ -97,8 +97,9 @@ func keysOf(object reflect.Type) (keys []string) {
 // hint says where a key that an object does not have belongs, or what it may be a misspelling of.
 func hint(key string, object reflect.Type) string {
 	top := reflect.TypeFor[Config]()
+	onlyAtTop := slices.Contains(keysOf(top), key) && !slices.Contains([]string{"name", "networks", "capabilities"}, key)
 	switch {
-	case object != top && slices.Contains(keysOf(top), key) && !slices.Contains([]string{"name", "networks", "capabilities"}, key):
+	case object != top && onlyAtTop:
 		return `it belongs at the top level of cnimux's config, beside "networks"`
 	case object == top && slices.Contains(keysOf(reflect.TypeFor[Entry]()), key):
 		return `it belongs in an entry of "networks"`

@@ -147,7 +147,8 @@ func (f *faults) checkName(at place, name string) {
 // accept bytes that mean something to a terminal.
 func (f *faults) checkInterface(at place, name string) {
 	if len(name) > 15 || utils.ValidateNetworkName(name) != nil || slices.Contains([]string{"lo", "all", "default"}, name) {
-		f.add(at, `%.80q is not a usable interface name; use up to 15 letters, digits, "_", "." and "-", and not lo, all or default`, name)
+		f.add(at, `%.80q is not a usable interface name; `+
+			`use up to 15 letters, digits, "_", "." and "-", and not lo, all or default`, name)
 	}
 }
 

@@ -33,8 +33,8 @@ func (in Input) address(p *Plan, requested []requestedNetwork, shared Args) ([]r
 		}
 		n.args = childArgs(shared, *n, p.Workload != nil)
 		if full := (Attachment{Args: n.args, Cilium: isCilium(*n)}).FullArgs(p.Workload); len(full) > maxArgsSize {
-			return fmt.Errorf(`its CNI_ARGS would be over the limit of %d KiB; shorten the job's arguments or the meta listed in "nomad"`,
-				maxArgsSize>>10)
+			return fmt.Errorf(`its CNI_ARGS would be over the limit of %d KiB; `+
+				`shorten the job's arguments or the meta listed in "nomad"`, maxArgsSize>>10)
 		}
 		p.Warnings = append(p.Warnings, n.strayAddresses()...)
 		return nil
@@ -48,8 +48,8 @@ func stableMAC(w *Workload, network string, nth int) (string, error) {
 		return "", nil
 	}
 	if w.Canary {
-		return "", errors.New(`a canary cannot have a stable MAC address, as the allocation that it is to replace still runs with it; ` +
-			`set canary = 0 in the job's update block`)
+		return "", errors.New(`a canary cannot have a stable MAC address, ` +
+			`as the allocation that it is to replace still runs with it; set canary = 0 in the job's update block`)
 	}
 	index := strconv.Itoa(w.Index)
 	if w.System {

@@ -40,9 +40,11 @@ func ParseArgs(text string) (Args, error) {
 		case pair == "":
 			continue
 		case !paired || key == "":
-			return nil, fmt.Errorf(`CNI_ARGS holds %.80q, which is not KEY=value; keep ";" out of the job's cni.args and of what they interpolate`, pair)
+			return nil, fmt.Errorf(`CNI_ARGS holds %.80q, which is not KEY=value; `+
+				`keep ";" out of the job's cni.args and of what they interpolate`, pair)
 		case seen[key]:
-			return nil, fmt.Errorf(`CNI_ARGS gives %.80q twice; keep ";" out of the job's cni.args and of what they interpolate`, key)
+			return nil, fmt.Errorf(`CNI_ARGS gives %.80q twice; `+
+				`keep ";" out of the job's cni.args and of what they interpolate`, key)
 		}
 		seen[key] = true
 		args = append(args, Arg{key, value})

@@ -88,6 +88,7 @@ func cniArgs(a Attachment, plugin config.Plugin, w *Workload) map[string]any {
 	}
 	raw, _ := plugin.MarshalJSON()
 	_ = json.Unmarshal(raw, &own) // labels of another shape are replaced
-	keys["labels"] = append(slices.DeleteFunc(own.Args.CNI.Labels, func(l Arg) bool { return l.Key == "" || isIdentity(l.Key) }), w.identity()...)
+	kept := slices.DeleteFunc(own.Args.CNI.Labels, func(l Arg) bool { return l.Key == "" || isIdentity(l.Key) })
+	keys["labels"] = append(kept, w.identity()...)
 	return keys
 }

@@ -55,7 +55,8 @@ func (in Input) define(p *Plan, requested []requestedNetwork) ([]requestedNetwor
 
 func (in Input) definition(e config.Entry) (network config.Network, err error) {
 	if e.Plugins != nil {
-		network = config.Network{Name: e.Name, CNIVersion: cmp.Or(e.CNIVersion, in.Config.CNIVersion, "0.1.0"), Plugins: e.Plugins}
+		cniVersion := cmp.Or(e.CNIVersion, in.Config.CNIVersion, "0.1.0")
+		network = config.Network{Name: e.Name, CNIVersion: cniVersion, Plugins: e.Plugins}
 	} else if network, err = in.Find(e.Name); err != nil {
 		return network, err
 	}
@@ -94,7 +95,8 @@ func withoutConflicts(p *Plan, requested []requestedNetwork) ([]requestedNetwork
 // conflict says why one allocation cannot have both networks, if it cannot.
 func conflict(a, b requestedNetwork) error {
 	if isCilium(a) && isCilium(b) {
-		return fmt.Errorf("networks %q and %q both use Cilium, which allows one attachment in a namespace; keep one", a.Name, b.Name)
+		return fmt.Errorf("networks %q and %q both use Cilium, which allows one attachment in a namespace; keep one",
+			a.Name, b.Name)
 	}
 	if a.network.Name != b.network.Name {
 		return nil
@@ -106,8 +108,8 @@ func conflict(a, b requestedNetwork) error {
 		} else if !quirks.Of(plugin.Type).Once {
 			continue
 		}
-		return fmt.Errorf("network %q cannot be attached twice: plugin %s does not support that; attach it once, or define a second network",
-			b.Name, obstacle)
+		return fmt.Errorf("network %q cannot be attached twice: plugin %s does not support that; "+
+			"attach it once, or define a second network", b.Name, obstacle)
 	}
 	return nil
 }
@@ -142,8 +144,8 @@ func addProxy(requested []requestedNetwork) error {
 	}
 	i := slices.IndexFunc(requested, func(n requestedNetwork) bool { return n.Name == config.NomadBridge && !n.Optional })
 	if i < 0 {
-		return fmt.Errorf("the job asks for a transparent proxy, but none of its networks would set one up; give it the network %q",
-			config.NomadBridge)
+		return fmt.Errorf("the job asks for a transparent proxy, but none of its networks would set one up; "+
+			"give it the network %q", config.NomadBridge)
 	}
 	var plugin config.Plugin
 	err := json.Unmarshal(fmt.Appendf(nil, `{"type": %q, "log_level": "debug"}`, quirks.Consul), &plugin)

@@ -13,25 +13,31 @@ import (
 // are each sound alone; what remains to check is how they combine.
 func order(requested []requestedNetwork) ([]requestedNetwork, error) {
 	if len(requested) == 0 {
-		return nil, fmt.Errorf(`no network to attach; select one with %s in the job's cni.args, or have the operator list one in "networks"`, SelectionArg)
+		return nil, fmt.Errorf(`no network to attach; `+
+			`select one with %s in the job's cni.args, or have the operator list one in "networks"`, SelectionArg)
 	}
 	if len(requested) > config.MaxNetworks {
-		return nil, fmt.Errorf("%d networks are over the limit of %d for one allocation; select fewer", len(requested), config.MaxNetworks)
+		return nil, fmt.Errorf("%d networks are over the limit of %d for one allocation; select fewer",
+			len(requested), config.MaxNetworks)
 	}
 	if a, b, twice := two(requested, func(n requestedNetwork) bool { return n.Primary }); twice {
-		return nil, fmt.Errorf(`network %q cannot be primary: the operator made %q primary; drop "primary" from the job`, b.Name, a.Name)
+		return nil, fmt.Errorf(`network %q cannot be primary: the operator made %q primary; `+
+			`drop "primary" from the job`, b.Name, a.Name)
 	}
 	if a, b, twice := two(requested, ownsDefault); twice {
-		return nil, fmt.Errorf(`network %q cannot have the default route: the operator gave it to %q; drop "defaultRoute" from the job`, b.Name, a.Name)
+		return nil, fmt.Errorf(`network %q cannot have the default route: the operator gave it to %q; `+
+			`drop "defaultRoute" from the job`, b.Name, a.Name)
 	}
 	if a, b, twice := two(requested, func(n requestedNetwork) bool { return n.Ports }); twice {
-		return nil, fmt.Errorf(`network %q cannot have the ports: the operator gave them to %q; drop "ports" from the job`, b.Name, a.Name)
+		return nil, fmt.Errorf(`network %q cannot have the ports: the operator gave them to %q; `+
+			`drop "ports" from the job`, b.Name, a.Name)
 	}
 	if i := slices.IndexFunc(requested, func(n requestedNetwork) bool { return n.Primary }); i > 0 {
 		requested = slices.Concat(requested[i:i+1], requested[:i], requested[i+1:])
 	}
 	if requested[0].Optional {
-		return nil, fmt.Errorf(`network %q is first, so it is the primary, which cannot be optional; move it or drop "optional"`, requested[0].Name)
+		return nil, fmt.Errorf(`network %q is first, so it is the primary, which cannot be optional; `+
+			`move it or drop "optional"`, requested[0].Name)
 	}
 	requested[0].Primary = true
 	return requested, nil
@@ -87,8 +93,8 @@ func rankPorts(p *Plan, requested []requestedNetwork) error {
 		tier := other
 		switch declared := mapsPorts(n.network); {
 		case !declared && n.Ports && !n.Optional:
-			return fmt.Errorf(`%s: it cannot have the ports, as none of its plugins declares portMappings; add %s, or drop "ports"`,
-				p.Attachments[i], quirks.PortMap)
+			return fmt.Errorf(`%s: it cannot have the ports, as none of its plugins declares portMappings; `+
+				`add %s, or drop "ports"`, p.Attachments[i], quirks.PortMap)
 		case !declared:
 			continue
 		case n.Ports:

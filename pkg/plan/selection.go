@@ -80,13 +80,14 @@ func (in Input) authorize(e config.Entry) (requestedNetwork, error) {
 	}
 	switch {
 	case !named:
-		return n, fmt.Errorf(`network %q is not selectable%s; the operator would have to add {"name": %[1]q} to "selectable"`, e.Name, in.suggest(e.Name))
+		return n, fmt.Errorf(`network %q is not selectable%s; `+
+			`the operator would have to add {"name": %[1]q} to "selectable"`, e.Name, in.suggest(e.Name))
 	case !inNamespace:
-		return n, fmt.Errorf(`network %q is not selectable from namespace %q; the operator would have to add it to "namespaces" in "selectable"`,
-			e.Name, in.Workload.Namespace)
+		return n, fmt.Errorf(`network %q is not selectable from namespace %q; `+
+			`the operator would have to add it to "namespaces" in "selectable"`, e.Name, in.Workload.Namespace)
 	case !admitted:
-		return n, fmt.Errorf(`network %q is not selectable by job %.200q; the operator would have to add it to "jobs" in "selectable"`,
-			e.Name, in.Workload.JobID)
+		return n, fmt.Errorf(`network %q is not selectable by job %.200q; `+
+			`the operator would have to add it to "jobs" in "selectable"`, e.Name, in.Workload.JobID)
 	}
 	return n, n.authorizeKeys()
 }
@@ -157,7 +158,8 @@ func (in Input) authorizeArgs(requested []requestedNetwork, shared Args) error {
 		staysWithJob := isAddress && primary.byJob
 		reachesOperators := hasOperators && !staysWithJob
 		if reachesOperators && !in.passes(arg.Key) {
-			return fmt.Errorf(`the job may not set the argument %.80q; remove it from cni.args, or have the operator add it to "jobArgs"`, arg.Key)
+			return fmt.Errorf(`the job may not set the argument %.80q; `+
+				`remove it from cni.args, or have the operator add it to "jobArgs"`, arg.Key)
 		}
 	}
 	return nil
@@ -177,5 +179,6 @@ func keyFor(arg string) string {
 }
 
 func (n requestedNetwork) refuse(what, key string) error {
-	return fmt.Errorf(`network %q: a job may not set %s; the operator would have to add %q to "allow" in "selectable"`, n.Name, what, key)
+	return fmt.Errorf(`network %q: a job may not set %s; `+
+		`the operator would have to add %q to "allow" in "selectable"`, n.Name, what, key)
 }

@@ -122,7 +122,8 @@ func (a Agent) Await(ctx context.Context, labels ...string) error {
 	cluster := settings.Status.DaemonConfigurationMap.ClusterName
 	if cluster != "" && len(labels) > 0 && !slices.Contains(labels, label(clusterKey, cluster)) {
 		return types.NewError(types.ErrInvalidNetworkConfig, fmt.Sprintf(
-			"the Cilium agent at %s is in another cluster, so no policy would match the job's traffic; set cilium.cluster to %q", a, cluster), "")
+			"the Cilium agent at %s is in another cluster, so no policy would match the job's traffic; "+
+				"set cilium.cluster to %q", a, cluster), "")
 	}
 	return nil
 }
@@ -157,9 +158,12 @@ func (a Agent) Verify(ctx context.Context, containerID, link string, labels []st
 	if r.status != http.StatusOK || json.Unmarshal(r.body, &endpoint) != nil {
 		return fmt.Errorf("the Cilium agent at %s does not have the new endpoint (%s); use Cilium 1.15 or later", a, r)
 	}
-	missing := slices.DeleteFunc(slices.Clone(labels), func(l string) bool { return slices.Contains(endpoint.Status.Identity.Labels, l) })
+	missing := slices.DeleteFunc(slices.Clone(labels), func(l string) bool {
+		return slices.Contains(endpoint.Status.Identity.Labels, l)
+	})
 	if len(missing) > 0 {
-		return fmt.Errorf("the Cilium endpoint's identity lacks %s; make the agent's --labels filter keep them", strings.Join(missing, ", "))
+		return fmt.Errorf("the Cilium endpoint's identity lacks %s; make the agent's --labels filter keep them",
+			strings.Join(missing, ", "))
 	}
 	return nil
 }
