@@ -70,7 +70,7 @@ func (al *allocation) build(ctx context.Context, prev *types100.Result, cniVersi
 	if ctx.Err() != nil {
 		return nil, fmt.Errorf("ADD was stopped: %w", context.Cause(ctx))
 	}
-	al.tellTask()
+	al.writeTaskFiles()
 	return out, al.rec.Enter(record.Ready)
 }
 

@@ -81,7 +81,7 @@ type Extension func(ctx context.Context, rec *record.Record, taken []string) ([]
 // Attach gives a running allocation further networks: all of them, or none.
 func (e Engine) Attach(ctx context.Context, key record.Key, extend Extension) (added []*record.Attachment, err error) {
 	err = e.change(ctx, journal.Attach, key, func(al *allocation) ([]*record.Attachment, error) {
-		al.settleEarlier(ctx)
+		al.removeEarlierTransient(ctx)
 		joining, err := al.admit(ctx, extend)
 		if err != nil {
 			return nil, err
@@ -94,7 +94,7 @@ func (e Engine) Attach(ctx context.Context, key record.Key, extend Extension) (a
 				a.Transient = true
 				a.Turn(record.Unknown, record.NotRun)
 			}
-			err = cniproto.Join(err, al.settle(ctx, al.budget.end()))
+			err = cniproto.Join(err, al.removeTransient(ctx, al.budget.end()))
 		}
 		return added, err
 	})
@@ -142,7 +142,7 @@ func (al *allocation) join(ctx context.Context, joining []*attachment) error {
 	if err := al.reroute(ctx); err != nil {
 		return err
 	}
-	al.tellTask()
+	al.writeTaskFiles()
 	for _, a := range joining {
 		a.Transient = false
 	}
@@ -177,7 +177,7 @@ func (e Engine) Detach(ctx context.Context, key record.Key, link string) (remove
 		if err = al.Store.Save(al.rec); err != nil {
 			return nil, err
 		}
-		return []*record.Attachment{removed}, al.settle(ctx, al.budget.end())
+		return []*record.Attachment{removed}, al.removeTransient(ctx, al.budget.end())
 	})
 	return removed, err
 }
@@ -201,24 +201,24 @@ func detachable(rec *record.Record, link string) (*record.Attachment, error) {
 	return nil, fmt.Errorf("the allocation has no interface %.40q; it has %s", link, strings.Join(names, ", "))
 }
 
-func unsettled(rec *record.Record) bool {
+func hasTransient(rec *record.Record) bool {
 	return slices.ContainsFunc(rec.Attachments, func(a *record.Attachment) bool { return a.Transient })
 }
 
-// settleEarlier finishes with what an earlier attach or detach left, which must not stop this command.
-func (al *allocation) settleEarlier(ctx context.Context) {
-	if !unsettled(al.rec) {
+// removeEarlierTransient finishes with what an earlier attach or detach left, which must not stop this command.
+func (al *allocation) removeEarlierTransient(ctx context.Context) {
+	if !hasTransient(al.rec) {
 		return
 	}
 	begun := time.Now()
 	defer al.budget.chargeAside(begun)
-	if err := al.settle(ctx, begun.Add(al.budget.earlierShare())); err != nil {
+	if err := al.removeTransient(ctx, begun.Add(al.budget.earlierShare())); err != nil {
 		al.Log.Warn("an earlier attach or detach is still not undone", "error", err)
 	}
 }
 
-// settle removes the transient attachments. One whose DEL fails loses its link, and stays in the record.
-func (al *allocation) settle(ctx context.Context, by time.Time) error {
+// removeTransient removes the transient attachments. One whose DEL fails loses its link, and stays in the record.
+func (al *allocation) removeTransient(ctx context.Context, by time.Time) error {
 	var errs []error
 	for _, a := range slices.Backward(al.attachments) {
 		if !a.Transient {
@@ -232,7 +232,7 @@ func (al *allocation) settle(ctx context.Context, by time.Time) error {
 	al.forget(func(a *attachment) bool { return a.Transient && !a.AwaitsDel() })
 	// The record is saved last, so that whoever follows a kill does all this again.
 	errs = append(errs, al.reroute(ctx))
-	al.tellTask()
+	al.writeTaskFiles()
 	return cniproto.Join(append(errs, al.Store.Save(al.rec))...)
 }
 
@@ -253,8 +253,8 @@ func (al *allocation) forget(doomed func(*attachment) bool) {
 	al.attachments = slices.DeleteFunc(al.attachments, doomed)
 }
 
-// tellTask writes the task's files. A task that needs them says so when it finds none.
-func (al *allocation) tellTask() {
+// writeTaskFiles only warns if it fails: a task that needs the files says so when it finds none.
+func (al *allocation) writeTaskFiles() {
 	if err := taskfiles.Write(al.rec); err != nil {
 		al.Log.Warn("the task's files are not up to date", "error", err)
 	}

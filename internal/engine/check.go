@@ -85,18 +85,18 @@ func (a *attachment) checkPlugin(ctx context.Context, k int, prev *types100.Resu
 		call.Binary = call.Plugin.IPAM
 		return a.run(ctx, a.al.rec.Timeout, call)
 	}
-	if stands(complaint, call.Plugin, a.hostSideIsSound(call.Plugin), askIPAM) {
+	if complaintStands(complaint, call.Plugin, a.hostSideIsSound(call.Plugin), askIPAM) {
 		return complaint
 	}
 	a.al.Log.Warn("a plugin's check fails, but shows nothing wrong", "network", a.Name, "error", complaint)
 	return nil
 }
 
-// stands reports whether a plugin's complaint shows a fault, given that cnimux
+// complaintStands reports whether a plugin's complaint shows a fault, given that cnimux
 // has found the interface and its addresses in place. The reference plugins fail
 // some that are healthy, so for them only the rest counts: the host's end of the
 // link, and the lease, about which their IPAM is asked alone.
-func stands(complaint error, plugin config.Plugin, hostSideIsSound bool, askIPAM func() error) bool {
+func complaintStands(complaint error, plugin config.Plugin, hostSideIsSound bool, askIPAM func() error) bool {
 	switch {
 	case delegate.Inconclusive(complaint):
 		return false

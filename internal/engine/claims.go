@@ -25,7 +25,7 @@ func (al *allocation) refuseClaims(ctx context.Context, attachments []*attachmen
 	defer cancel()
 	var others []*record.Record
 	for _, a := range attachments {
-		if len(claimed(a.Attachment)) == 0 && a.JobMAC == "" || a.Skipped != "" {
+		if len(claimedAddresses(a.Attachment)) == 0 && a.JobMAC == "" || a.Skipped != "" {
 			continue
 		}
 		if others == nil {
@@ -40,9 +40,9 @@ func (al *allocation) refuseClaims(ctx context.Context, attachments []*attachmen
 	return nil
 }
 
-// claimed returns the addresses that an attachment will have whether or not they are
+// claimedAddresses returns the addresses that an attachment will have whether or not they are
 // free: those that the job asks for, and those that the operator fixed with static IPAM.
-func claimed(a *record.Attachment) []netip.Addr {
+func claimedAddresses(a *record.Attachment) []netip.Addr {
 	return slices.Concat(a.JobIPs, quirks.FixedAddresses(a.Network, a.IPs))
 }
 
@@ -67,7 +67,7 @@ func (a *attachment) refuseClaim(ctx context.Context, others []*record.Record) e
 	}
 	inheritsMAC := false
 	for _, other := range others {
-		what := contested(a.Attachment, other)
+		what := contestedClaim(a.Attachment, other)
 		if what == "" {
 			continue
 		}
@@ -99,13 +99,13 @@ func alternative(a *record.Attachment) string {
 	return "ask for another"
 }
 
-// contested names what an attachment claims that another record has on that network, or returns "".
-func contested(a *record.Attachment, other *record.Record) string {
+// contestedClaim names what an attachment claims that another record has on that network, or returns "".
+func contestedClaim(a *record.Attachment, other *record.Record) string {
 	for _, b := range other.Attachments {
 		if b.Network.Name != a.Network.Name || b.Link == nil || !b.MayHold() {
 			continue
 		}
-		for _, address := range claimed(a) {
+		for _, address := range claimedAddresses(a) {
 			if b.Link.Holds(address) {
 				return "the address " + address.String()
 			}

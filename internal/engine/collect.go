@@ -73,7 +73,7 @@ func (op *Operation) finishChange(ctx context.Context, rec *record.Record) error
 	}
 	defer al.ns.Close()
 	leaving := slices.DeleteFunc(slices.Clone(rec.Attachments), func(a *record.Attachment) bool { return !a.Transient })
-	err = al.settle(ctx, op.budget.end())
+	err = al.removeTransient(ctx, op.budget.end())
 	op.Report(journal.New(journal.Detach, op.key, rec, time.Since(op.budget.begun), err, leaving...))
 	return err
 }

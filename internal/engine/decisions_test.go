@@ -109,7 +109,7 @@ func TestWhichComplaintsFailCheck(t *testing.T) {
 		"a veth off its bridge": {"bridge", "host-local", errRefusal, nil, false, true},
 	} {
 		askIPAM := func() error { return test.ipamErr }
-		if got := stands(test.complaint, pluginOf(t, test.plugin, test.ipam), test.hostSide, askIPAM); got != test.want {
+		if got := complaintStands(test.complaint, pluginOf(t, test.plugin, test.ipam), test.hostSide, askIPAM); got != test.want {
 			t.Errorf("%s: got %v", name, got)
 		}
 	}
@@ -260,7 +260,7 @@ func TestWhatAJobMayNotTakeFromAnother(t *testing.T) {
 	} {
 		holder.Plugins[0] = test.state
 		asked := plan.Attachment{Network: config.Network{Name: test.network}, JobIPs: []netip.Addr{netip.MustParseAddr(test.ip)}, JobMAC: test.mac}
-		if got := contested(record.NewAttachment(0, asked), &record.Record{Attachments: []*record.Attachment{holder}}); got != test.want {
+		if got := contestedClaim(record.NewAttachment(0, asked), &record.Record{Attachments: []*record.Attachment{holder}}); got != test.want {
 			t.Errorf("%+v: got %q", test, got)
 		}
 	}

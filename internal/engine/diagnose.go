@@ -94,7 +94,7 @@ func (a *attachment) hangsOn(links []string) bool {
 	})
 }
 
-// lost returns the addresses that an attachment had, and has no more.
-func lost(before, after []netip.Prefix) []netip.Prefix {
+// lostAddresses returns the addresses that an attachment had, and has no more.
+func lostAddresses(before, after []netip.Prefix) []netip.Prefix {
 	return slices.DeleteFunc(slices.Clone(before), func(p netip.Prefix) bool { return slices.Contains(after, p) })
 }

@@ -93,7 +93,7 @@ func (e Engine) Judge(ctx context.Context, rec *record.Record) Verdict {
 	ns := locate(rec, "")
 	defer ns.Close()
 	seen := evidence{deleting: rec.State == record.Deleting, rebooted: rec.Namespace.Rebooted(), reachable: ns != nil}
-	seen.unsettled = unsettled(rec)
+	seen.unsettled = hasTransient(rec)
 	if seen.reachable && !seen.deleting {
 		return seen.verdict()
 	}

@@ -67,9 +67,9 @@ func (r *repair) run(ctx context.Context, op *Operation, rec *record.Record) err
 	}
 	defer al.ns.Close()
 	var errs []error
-	if unsettled(rec) {
+	if hasTransient(rec) {
 		if r.found(interrupted); !r.DryRun {
-			errs = append(errs, al.settle(ctx, time.Now().Add(al.budget.earlierShare())))
+			errs = append(errs, al.removeTransient(ctx, time.Now().Add(al.budget.earlierShare())))
 		}
 	}
 	reroute := false
@@ -102,7 +102,7 @@ func (r *repair) mendRoutes(ctx context.Context, al *allocation) error {
 	if r.DryRun || r.faults == nil && al.rec.ReleaseRouting {
 		return nil
 	}
-	defer al.tellTask()
+	defer al.writeTaskFiles()
 	return cniproto.Join(al.ns.RaiseLoopback(), al.reroute(ctx))
 }
 
@@ -215,7 +215,7 @@ func (a *attachment) remake(ctx context.Context) error {
 		a.Link = was.Link
 		return cniproto.Join(err, a.note(), a.keepLeases(ctx))
 	}
-	if gone := lost(was.Link.Addresses, a.Addresses()); len(gone) > 0 {
+	if gone := lostAddresses(was.Link.Addresses, a.Addresses()); len(gone) > 0 {
 		return fmt.Errorf("its plugins gave it %v in the place of %v; stop the allocation if anything relies on that",
 			a.Addresses(), gone)
 	}

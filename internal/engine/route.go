@@ -235,8 +235,8 @@ func (al *allocation) blame(err error) (*attachment, error) {
 	return nil, err
 }
 
-// named words a failure of routing as the engine's others are.
-func (al *allocation) named(err error) error {
+// nameCulprit words a failure of routing as the engine's others are.
+func (al *allocation) nameCulprit(err error) error {
 	if _, isOwned := errors.AsType[*routing.Error](err); isOwned {
 		if a, why := al.blame(err); a != nil {
 			return fmt.Errorf("%s: %w", a, why)
@@ -288,7 +288,7 @@ func (al *allocation) converge(joining *routing.Joining) error {
 			return err
 		}
 	}
-	return al.named(routing.Apply(al.ns, spec))
+	return al.nameCulprit(routing.Apply(al.ns, spec))
 }
 
 // routingStatus compares the namespace with the record, and changes neither.
@@ -305,7 +305,7 @@ func (al *allocation) routingFault() error {
 	if err == nil {
 		err = status.Fault()
 	}
-	return al.named(err)
+	return al.nameCulprit(err)
 }
 
 // Routing returns what the kernel shows of a finished record's routing. It takes

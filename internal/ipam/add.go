@@ -21,10 +21,10 @@ import (
 )
 
 const (
-	// aside bounds a request that ADD can do without.
-	aside = time.Second
-	// lateness is how long a request may be under way. Nomad's agents drop a silent connection well before.
-	lateness = 10 * time.Minute
+	// optionalLimit bounds a request that ADD can do without.
+	optionalLimit = time.Second
+	// maxInFlight is how long a request may be under way. Nomad's agents drop a silent connection well before.
+	maxInFlight = 10 * time.Minute
 	// window is how many addresses are looked at in one request.
 	window = 64
 	// maxAnswered is how many addresses one ADD passes over before it suspects the link.
@@ -97,7 +97,7 @@ func (a *adder) revoked(ctx context.Context, n *note) bool {
 		return false
 	}
 	defer client.Close()
-	ctx, cancel := context.WithTimeout(ctx, aside)
+	ctx, cancel := context.WithTimeout(ctx, optionalLimit)
 	defer cancel()
 	for _, address := range n.Held {
 		l, err := cluster{client, client.Variables(0)}.lease(ctx, n.Pool, address)
@@ -143,7 +143,7 @@ func (a *adder) announce(addresses []netip.Addr) {
 
 // deliver gives the releases that wait a moment, and leaves the rest for later.
 func (a *adder) deliver(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, aside)
+	ctx, cancel := context.WithTimeout(ctx, optionalLimit)
 	defer cancel()
 	c := &courier{ledger: a.ledger, current: a.note.Nomad}
 	defer c.close()
@@ -157,7 +157,7 @@ func (c cluster) lookUp(ctx context.Context, container string) (*nomad.Allocatio
 	if !allocationID.MatchString(container) {
 		return nil, nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, retryLimit)
 	defer cancel()
 	alloc, err := c.Allocation(ctx, container)
 	if errors.Is(err, nomad.ErrNoAllocation) {
@@ -256,7 +256,7 @@ func (a *adder) leaseAny(ctx context.Context, set rangeSet) (netip.Addr, error) 
 	for misses := 0; len(answered) < maxAnswered; {
 		const windows = 3
 		whole := misses >= windows
-		candidates, listing, err := a.look(ctx, set, whole, random)
+		candidates, listing, err := a.listCandidates(ctx, set, whole, random)
 		if err != nil {
 			return netip.Addr{}, err
 		}
@@ -271,7 +271,7 @@ func (a *adder) leaseAny(ctx context.Context, set rangeSet) (netip.Addr, error) 
 			reclaimed = true
 			continue
 		case !found:
-			return netip.Addr{}, a.full(set, len(answered))
+			return netip.Addr{}, a.poolFull(set, len(answered))
 		}
 		answer, err := a.link.Probe(ctx, address)
 		if answer == link.Answered {
@@ -290,7 +290,9 @@ func (a *adder) leaseAny(ctx context.Context, set rangeSet) (netip.Addr, error) 
 		`if a router there does proxy ARP, turn that off or set "probe": "0s"`, maxAnswered, a.cfg.Pool))
 }
 
-func (a *adder) look(ctx context.Context, set rangeSet, whole bool, random *rand.Rand) (spans, nomad.Listing, error) {
+func (a *adder) listCandidates(
+	ctx context.Context, set rangeSet, whole bool, random *rand.Rand,
+) (spans, nomad.Listing, error) {
 	if whole {
 		listing, err := a.cluster.store.List(ctx, poolPath(a.cfg.Pool))
 		return set.usable, listing, err
@@ -302,7 +304,7 @@ func (a *adder) look(ctx context.Context, set rangeSet, whole bool, random *rand
 
 // reclaim collects among a sample of a full pool's leases, for the cluster in which nobody runs gc.
 func (a *adder) reclaim(ctx context.Context, set rangeSet, leased []netip.Addr, random *rand.Rand) {
-	ctx, cancel := context.WithTimeout(ctx, 2*aside)
+	ctx, cancel := context.WithTimeout(ctx, 2*optionalLimit)
 	defer cancel()
 	leased = slices.DeleteFunc(leased, func(address netip.Addr) bool { return !set.usable.contains(address) })
 	random.Shuffle(len(leased), func(i, j int) { leased[i], leased[j] = leased[j], leased[i] })
@@ -312,7 +314,7 @@ func (a *adder) reclaim(ctx context.Context, set rangeSet, leased []netip.Addr, 
 	})
 }
 
-func (a *adder) full(set rangeSet, answered int) error {
+func (a *adder) poolFull(set rangeSet, answered int) error {
 	why := "are leased"
 	if answered > 0 {
 		why = fmt.Sprintf("are leased, but for %d that other machines on the link answer for", answered)
@@ -325,7 +327,7 @@ func (a *adder) full(set rangeSet, answered int) error {
 func (a *adder) claim(ctx context.Context, set rangeSet, address netip.Addr, old *lease) error {
 	n := a.note
 	n.Tried = append(n.Tried, attempt{Address: address, Fresh: old == nil})
-	n.DoubtUntil = time.Now().Add(lateness) // in case this call is killed
+	n.DoubtUntil = time.Now().Add(maxInFlight) // in case this call is killed
 	if err := n.save(); err != nil {
 		n.Tried = n.Tried[:len(n.Tried)-1]
 		return err

@@ -176,10 +176,10 @@ type cluster struct {
 	store nomad.Variables
 }
 
-// patience is how long a request is tried through an outage. An election takes 3 to 4 s.
-const patience = 10 * time.Second
+// retryLimit is how long a request is tried through an outage. An election takes 3 to 4 s.
+const retryLimit = 10 * time.Second
 
-func clusterOf(client *nomad.Client) cluster { return cluster{client, client.Variables(patience)} }
+func clusterOf(client *nomad.Client) cluster { return cluster{client, client.Variables(retryLimit)} }
 
 // lease returns nil if the address is free.
 func (c cluster) lease(ctx context.Context, pool string, address netip.Addr) (*lease, error) {
@@ -193,7 +193,7 @@ func (c cluster) holderStatus(ctx context.Context, l *lease) (nomad.Status, erro
 	if l == nil || l.state != held || !l.isAllocation() {
 		return nomad.Status{}, nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, retryLimit)
 	defer cancel()
 	return c.Status(ctx, l.Container)
 }

@@ -81,24 +81,24 @@ func (s situation) decide() verdict {
 	l, silent, answered := s.lease, s.answer == link.Silent, s.answer == link.Answered
 	switch {
 	case l == nil, s.askerHoldsIt():
-		return either(!answered, refuse)
+		return takeOverIf(!answered, refuse)
 	case l.state == unreadable, l.Instance != "" && l.Instance != s.asker.Instance:
 		return refuse
 	case l.state == waiting:
-		return either(!answered, refuse)
+		return takeOverIf(!answered, refuse)
 	}
 	switch s.status.Phase {
 	case nomad.Finished:
-		return either(silent || !answered && s.now.Sub(s.status.Changed) >= settling, await)
+		return takeOverIf(silent || !answered && s.now.Sub(s.status.Changed) >= settling, await)
 	case nomad.Lost:
-		return either(s.failover && l.Instance != "" && silent, refuse)
+		return takeOverIf(s.failover && l.Instance != "" && silent, refuse)
 	case nomad.Stopping, nomad.Forgotten:
 		return await
 	}
 	return refuse
 }
 
-func either(take bool, otherwise verdict) verdict {
+func takeOverIf(take bool, otherwise verdict) verdict {
 	if take {
 		return takeOver
 	}

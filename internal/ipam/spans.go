@@ -41,7 +41,7 @@ func sorted(items []span) []span {
 	return slices.SortedFunc(slices.Values(items), func(a, b span) int { return a.first.Compare(b.first) })
 }
 
-func singly(addresses []netip.Addr) []span {
+func singleSpans(addresses []netip.Addr) []span {
 	items := make([]span, len(addresses))
 	for i, address := range addresses {
 		items[i] = span{address, address}
@@ -125,7 +125,7 @@ func advance(address netip.Addr, by *big.Int) netip.Addr {
 
 // choose returns one of the addresses that are not taken, if there is any.
 func (s spans) choose(taken []netip.Addr, random *rand.Rand) (netip.Addr, bool) {
-	chosen := s.without(singly(taken)).stretch(1, random)
+	chosen := s.without(singleSpans(taken)).stretch(1, random)
 	if len(chosen) == 0 {
 		return netip.Addr{}, false
 	}

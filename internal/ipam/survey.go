@@ -295,7 +295,7 @@ func (c *Config) Uses(ctx context.Context, client *nomad.Client) ([]Use, error) 
 	if err != nil {
 		return nil, err
 	}
-	leased := singly(addressesIn(listing, c.Pool))
+	leased := singleSpans(addressesIn(listing, c.Pool))
 	var uses []Use
 	for _, set := range c.sets {
 		size := set.usable.size()

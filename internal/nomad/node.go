@@ -29,9 +29,10 @@ func (c *Client) ask(ctx context.Context, right string, request func(*api.QueryO
 	defer cancel()
 	err := request((&api.QueryOptions{}).WithContext(ctx))
 	if isDenial(replyOf(err)) {
-		return c.asking(refusal(ErrDenied, fmt.Sprintf("the token is missing, unknown, or lacks %s; use one that has it", right)))
+		message := fmt.Sprintf("the token is missing, unknown, or lacks %s; use one that has it", right)
+		return c.requestFailed(refusal(ErrDenied, message))
 	} else if err != nil {
-		return c.asking(c.diagnose(err))
+		return c.requestFailed(c.diagnose(err))
 	}
 	return nil
 }

@@ -89,11 +89,11 @@ func (c *Client) Setup(ctx context.Context, how SetupOptions) ([]Step, error) {
 	_, explained := errors.AsType[*failure](err)
 	switch status, body := replyOf(err); {
 	case isDenial(status, body), errors.Is(err, ErrDenied):
-		return nil, c.asking(refusal(ErrDenied, "setting up takes a management token; put one in NOMAD_TOKEN"))
+		return nil, c.requestFailed(refusal(ErrDenied, "setting up takes a management token; put one in NOMAD_TOKEN"))
 	case explained:
 		return nil, err
 	case err != nil:
-		return nil, c.asking(c.diagnose(err))
+		return nil, c.requestFailed(c.diagnose(err))
 	}
 	return steps, nil
 }

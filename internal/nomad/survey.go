@@ -28,7 +28,7 @@ func (c *Client) unlisted(ctx context.Context, err error) error {
 	if status, _ := replyOf(err); status == http.StatusForbidden {
 		return c.denied(ctx)
 	}
-	return c.asking(c.diagnose(err))
+	return c.requestFailed(c.diagnose(err))
 }
 
 // denied tells a weak token from an unknown one, which Nomad refuses a list in the same words.
@@ -36,13 +36,14 @@ func (c *Client) denied(ctx context.Context) error {
 	if c.hasToken {
 		token, _, err := c.api.ACLTokens().Self((&api.QueryOptions{}).WithContext(ctx))
 		if err == nil && token != nil && (token.ExpirationTime == nil || token.ExpirationTime.After(time.Now())) {
-			return c.asking(&failure{msg: "the token may not read any job; give its policy read-job in the jobs' namespaces"})
+			return c.requestFailed(&failure{msg: "the token may not read any job; " +
+				"give its policy read-job in the jobs' namespaces"})
 		}
 	}
-	return c.asking(c.diagnoseReply(http.StatusForbidden, ""))
+	return c.requestFailed(c.diagnoseReply(http.StatusForbidden, ""))
 }
 
-func (c *Client) asking(f *failure) error {
+func (c *Client) requestFailed(f *failure) error {
 	return fmt.Errorf("asking Nomad at %s: %w", c.address, f)
 }
 

@@ -24,7 +24,7 @@ func (p *Planner) Extend(
 	if err := refuseTakeover(entries); err != nil {
 		return nil, err
 	}
-	present, defined, reserved := standing(rec, entries)
+	present, defined, reserved := existingEntries(rec, entries)
 	cfg := p.with(append(present, entries...))
 	cfg.Selectable, cfg.JobArgs, cfg.Nomad = nil, nil, nil // the job has no say in this
 	in := plan.Input{Config: cfg, Interface: rec.Interface, Args: nomadsArgs(rec), Workload: rec.Workload, Possible: p.Possible}
@@ -82,10 +82,10 @@ func refuseTakeover(entries []config.Entry) error {
 	return nil
 }
 
-// standing returns the entries that hold the places of a record's attachments,
+// existingEntries returns the entries that hold the places of a record's attachments,
 // their networks, and the names of skipped ones. A new entry takes the place of
 // its skipped namesake.
-func standing(
+func existingEntries(
 	rec *record.Record, entries []config.Entry,
 ) (present []config.Entry, defined map[string]config.Network, reserved []string) {
 	defined = map[string]config.Network{}

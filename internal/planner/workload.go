@@ -39,7 +39,7 @@ func (p *Planner) Workload(ctx context.Context, allocID string, earlier *record.
 		}
 		p.log.Warn("going by the workload in the earlier record", "error", err)
 	}
-	return recall(earlier, p.Config), nil
+	return recordedWorkload(earlier, p.Config), nil
 }
 
 func (p *Planner) lookUp(ctx context.Context, allocID string) (*plan.Workload, error) {
@@ -78,8 +78,8 @@ func choiceOf(in plan.Input) *record.Choice {
 	return choice
 }
 
-// recall returns a record's workload as Nomad gave it, but for unlisted meta.
-func recall(rec *record.Record, cfg *config.Config) *plan.Workload {
+// recordedWorkload returns a record's workload as Nomad gave it, but for unlisted meta.
+func recordedWorkload(rec *record.Record, cfg *config.Config) *plan.Workload {
 	w, choice := *rec.Workload, rec.Choice
 	if choice == nil {
 		choice = inferChoice(rec, cfg.Networks)

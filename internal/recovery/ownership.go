@@ -57,10 +57,12 @@ func overlap(subnets, addresses []netip.Prefix) bool {
 	return slices.ContainsFunc(subnets, func(subnet netip.Prefix) bool { return slices.ContainsFunc(addresses, subnet.Overlaps) })
 }
 
-// place gives each entry the link that has an address in its subnets, and
+// assignInterfaces gives each entry the link that has an address in its subnets, and
 // takes that link out of links. A job's choices move interfaces about, and
 // Nomad does not repeat them at DEL.
-func place(entries []config.Entry, links map[string][]netip.Prefix, subnetsOf func(config.Entry) []netip.Prefix) []config.Entry {
+func assignInterfaces(
+	entries []config.Entry, links map[string][]netip.Prefix, subnetsOf func(config.Entry) []netip.Prefix,
+) []config.Entry {
 	entries = slices.Clone(entries)
 	for i := range entries {
 		e := &entries[i]

@@ -67,7 +67,7 @@ func TestEntriesGoToTheLinksThatHaveTheirAddresses(t *testing.T) {
 		links[name] = subnetsOf(config.Entry{Name: network})
 	}
 	var got []string
-	for _, e := range place([]config.Entry{{Name: "1"}, {Name: "1"}, {Name: "2"}, {Name: "3"}, {Name: "4", Interface: "data0"}}, links, subnetsOf) {
+	for _, e := range assignInterfaces([]config.Entry{{Name: "1"}, {Name: "1"}, {Name: "2"}, {Name: "3"}, {Name: "4", Interface: "data0"}}, links, subnetsOf) {
 		got = append(got, e.Name+"@"+e.Interface)
 	}
 	if fmt.Sprint(got, links) != "[1@eth1 1@eth2 2@eth0 3@ 4@data0] map[eth9:[10.9.0.0/24]]" {

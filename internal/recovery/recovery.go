@@ -85,13 +85,13 @@ func (r Request) entries(links map[string]*sandbox.Link) []config.Entry {
 		}
 		return network.Subnets()
 	}
-	entries := place(r.Planner.Config.Networks, addresses, subnetsOf)
+	entries := assignInterfaces(r.Planner.Config.Networks, addresses, subnetsOf)
 	args, _ := plan.ParseArgs(r.Args)
 	if _, selected := args.Get(plan.SelectionArg); selected || len(addresses) == 0 {
 		return entries
 	}
 	unseen := func(e config.Entry) bool { return e.Interface == "" }
-	return append(entries, slices.DeleteFunc(place(r.Planner.Selectable(), addresses, subnetsOf), unseen)...)
+	return append(entries, slices.DeleteFunc(assignInterfaces(r.Planner.Selectable(), addresses, subnetsOf), unseen)...)
 }
 
 // neighbours returns what the container's other records hold in a namespace.

@@ -141,7 +141,7 @@ func (n Network) passedOver(result *types100.Result) []Route {
 // routeTo makes a route for the main table. Multicast, and the gateway itself, are on the link.
 func (n Network) routeTo(to netip.Prefix, via netip.Addr) Route {
 	r := Route{Link: n.Interface, To: to, Via: via, Table: mainTable, Metric: familyOf(to.Addr()).plainMetric()}
-	if !via.IsValid() || via.IsUnspecified() || groupcast(to) || to == single(via) {
+	if !via.IsValid() || via.IsUnspecified() || groupcast(to) || to == hostPrefix(via) {
 		r.Via, r.Scope = netip.Addr{}, unix.RT_SCOPE_LINK
 	}
 	return r

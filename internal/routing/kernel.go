@@ -239,7 +239,7 @@ func (r NodeRoute) add(*kernel) error {
 		return err
 	}
 	route := netlink.Route{
-		LinkIndex: l.Attrs().Index, Dst: sandbox.IPNet(single(r.To)), Src: r.Source.AsSlice(), Scope: netlink.SCOPE_LINK,
+		LinkIndex: l.Attrs().Index, Dst: sandbox.IPNet(hostPrefix(r.To)), Src: r.Source.AsSlice(), Scope: netlink.SCOPE_LINK,
 	}
 	if err = onNode.RouteAppend(&route); errors.Is(err, unix.EINVAL) && r.To.Is6() {
 		route.Src = nil // it is still tentative

@@ -68,7 +68,7 @@ func (d *desired) detour(n Network) {
 		if a.sibling || !onLink && !soonOnLink || i < 0 {
 			continue
 		}
-		r := d.Networks[i].routeTo(single(a.Addr()), d.Networks[i].gateway(f))
+		r := d.Networks[i].routeTo(hostPrefix(a.Addr()), d.Networks[i].gateway(f))
 		r.Metric = d.slot.nodeMetric()
 		d.main = append(d.main, r)
 		d.want(r.Link, first[f] && onLink, r) // further addresses, such as a virtual one, come and go
@@ -93,7 +93,7 @@ func (d *desired) hostAccess(n Network) {
 		}
 		d.want(n.Interface, true, NodeRoute{veth, a.Prefix.Addr(), source})
 		for _, to := range d.seen.node.addresses {
-			r := Network{Interface: veth}.routeTo(single(to.Addr()), netip.Addr{})
+			r := Network{Interface: veth}.routeTo(hostPrefix(to.Addr()), netip.Addr{})
 			r.Metric = d.slot.nodeMetric()
 			if familyOf(to.Addr()) != f || slices.Contains(d.extra[n.Interface], r) {
 				continue

@@ -155,7 +155,7 @@ func (f family) plainMetric() int {
 	return kernelMetric6
 }
 
-func single(address netip.Addr) netip.Prefix { return netip.PrefixFrom(address, address.BitLen()) }
+func hostPrefix(address netip.Addr) netip.Prefix { return netip.PrefixFrom(address, address.BitLen()) }
 
 // where returns the items that pass the test, in a slice of their own.
 func where[T any](items []T, passes func(T) bool) []T {

@@ -71,7 +71,7 @@ func (d *desired) tables(n Network) {
 				d.fill(n, f, gateway, d.slot.table(n, len(gateways)))
 				gateways = append(gateways, gateway)
 			}
-			entry := Rule{IPv6: f == ipv6, From: single(a.Prefix.Addr())}
+			entry := Rule{IPv6: f == ipv6, From: hostPrefix(a.Prefix.Addr())}
 			lookup, refusal := entry, entry
 			entry.Priority, entry.Goto = entryPriority, d.slot.block()
 			lookup.Priority, lookup.Table = d.slot.block()+tableOffset, d.slot.table(n, slices.Index(gateways, gateway))

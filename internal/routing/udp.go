@@ -134,10 +134,10 @@ func (f Filter) add(k *kernel) error {
 		if err != nil {
 			return err
 		}
-		for _, rule := range h.noting(asked, given, addresses) {
+		for _, rule := range h.notingRules(asked, given, addresses) {
 			c.AddRule(&nftables.Rule{Table: table, Chain: input, Exprs: rule})
 		}
-		c.AddRule(&nftables.Rule{Table: table, Chain: output, Exprs: h.answering(asked), UserData: f.stamp()})
+		c.AddRule(&nftables.Rule{Table: table, Chain: output, Exprs: h.answeringRule(asked), UserData: f.stamp()})
 	}
 	if err := c.Flush(); err != nil {
 		return lacksNftables(err)
@@ -154,7 +154,7 @@ func (f Filter) remove(k *kernel) error {
 	return c.Flush()
 }
 
-func (h header) noting(asked, given *nftables.Set, addresses []nftables.SetElement) (rules [][]expr.Any) {
+func (h header) notingRules(asked, given *nftables.Set, addresses []nftables.SetElement) (rules [][]expr.Any) {
 	const loopback = 1
 	awaited := slices.Concat(
 		match(&expr.Meta{Key: expr.MetaKeyPKTTYPE, Register: 1}, expr.CmpOpEq, unix.PACKET_HOST),
@@ -171,7 +171,7 @@ func (h header) noting(asked, given *nftables.Set, addresses []nftables.SetEleme
 	}
 	forget := func(ofDest, ofAsked expr.Any) []expr.Any {
 		return slices.Concat(h.udp(), []expr.Any{h.load(h.dest, valueRegister), ofDest}, peer,
-			[]expr.Any{recall(asked), ofAsked}, note(deleteElement))
+			[]expr.Any{lookUpAsked(asked), ofAsked}, note(deleteElement))
 	}
 	isNew := &expr.Lookup{SetName: given.Name, SetID: given.ID, SourceRegister: valueRegister, Invert: true}
 	for _, a := range addresses {
@@ -182,9 +182,9 @@ func (h header) noting(asked, given *nftables.Set, addresses []nftables.SetEleme
 	return append(rules, slices.Concat(h.udp(), note(unix.NFT_DYNSET_OP_UPDATE)))
 }
 
-func (h header) answering(asked *nftables.Set) []expr.Any {
+func (h header) answeringRule(asked *nftables.Set) []expr.Any {
 	return slices.Concat(h.udp(), h.peer(h.dest, destPort, sourcePort), []expr.Any{
-		recall(asked),
+		lookUpAsked(asked),
 		&expr.Payload{
 			OperationType: expr.PayloadWrite, SourceRegister: valueRegister,
 			Base: expr.PayloadBaseNetworkHeader, Offset: h.source, Len: h.address.Bytes,
@@ -213,7 +213,7 @@ func (h header) load(offset, register uint32) expr.Any {
 	return &expr.Payload{DestRegister: register, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: h.address.Bytes}
 }
 
-func recall(asked *nftables.Set) expr.Any {
+func lookUpAsked(asked *nftables.Set) expr.Any {
 	return &expr.Lookup{
 		SetName: asked.Name, SetID: asked.ID, SourceRegister: keyRegister, DestRegister: valueRegister, IsDestRegSet: true,
 	}

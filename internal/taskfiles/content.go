@@ -82,25 +82,25 @@ func describe(rec *record.Record) content {
 			continue
 		}
 		n := network{
-			Name: inert(a.Name), Alias: alias[a], Interface: inert(a.Interface), Primary: a.Primary,
+			Name: sanitize(a.Name), Alias: alias[a], Interface: sanitize(a.Interface), Primary: a.Primary,
 			Addresses: append([]netip.Prefix{}, a.Addresses()...),
 		}
 		if a.Link != nil {
-			n.MAC = inert(a.Link.MAC)
+			n.MAC = sanitize(a.Link.MAC)
 		}
-		n.CIDR, n.Gateway = first(a, netip.Addr.Is4)
-		n.CIDR6, n.Gateway6 = first(a, netip.Addr.Is6)
+		n.CIDR, n.Gateway = firstAddress(a, netip.Addr.Is4)
+		n.CIDR6, n.Gateway6 = firstAddress(a, netip.Addr.Is6)
 		n.IP, n.IP6 = n.CIDR.Addr(), n.CIDR6.Addr()
 		told.Networks = append(told.Networks, n)
 	}
 	return told
 }
 
-func inert(value string) string { return notInValue.ReplaceAllString(value, "_") }
+func sanitize(value string) string { return notInValue.ReplaceAllString(value, "_") }
 
-// first returns an attachment's first address of a family, and its gateway: the
+// firstAddress returns an attachment's first address of a family, and its gateway: the
 // one reported with it, or else that of the network's default route.
-func first(a *record.Attachment, inFamily func(netip.Addr) bool) (cidr netip.Prefix, gateway netip.Addr) {
+func firstAddress(a *record.Attachment, inFamily func(netip.Addr) bool) (cidr netip.Prefix, gateway netip.Addr) {
 	addresses := a.Addresses()
 	i := slices.IndexFunc(addresses, func(p netip.Prefix) bool { return inFamily(p.Addr()) })
 	if i < 0 {

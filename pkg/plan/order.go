@@ -20,15 +20,15 @@ func order(requested []requestedNetwork) ([]requestedNetwork, error) {
 		return nil, fmt.Errorf("%d networks are over the limit of %d for one allocation; select fewer",
 			len(requested), config.MaxNetworks)
 	}
-	if a, b, twice := two(requested, func(n requestedNetwork) bool { return n.Primary }); twice {
+	if a, b, twice := firstTwo(requested, func(n requestedNetwork) bool { return n.Primary }); twice {
 		return nil, fmt.Errorf(`network %q cannot be primary: the operator made %q primary; `+
 			`drop "primary" from the job`, b.Name, a.Name)
 	}
-	if a, b, twice := two(requested, ownsDefault); twice {
+	if a, b, twice := firstTwo(requested, ownsDefault); twice {
 		return nil, fmt.Errorf(`network %q cannot have the default route: the operator gave it to %q; `+
 			`drop "defaultRoute" from the job`, b.Name, a.Name)
 	}
-	if a, b, twice := two(requested, func(n requestedNetwork) bool { return n.Ports }); twice {
+	if a, b, twice := firstTwo(requested, func(n requestedNetwork) bool { return n.Ports }); twice {
 		return nil, fmt.Errorf(`network %q cannot have the ports: the operator gave them to %q; `+
 			`drop "ports" from the job`, b.Name, a.Name)
 	}
@@ -43,8 +43,8 @@ func order(requested []requestedNetwork) ([]requestedNetwork, error) {
 	return requested, nil
 }
 
-// two returns the first two networks that match, if there are as many.
-func two(requested []requestedNetwork, match func(requestedNetwork) bool) (a, b requestedNetwork, found bool) {
+// firstTwo returns the first two networks that match, if there are as many.
+func firstTwo(requested []requestedNetwork, match func(requestedNetwork) bool) (a, b requestedNetwork, found bool) {
 	matching := slices.DeleteFunc(slices.Clone(requested), func(n requestedNetwork) bool { return !match(n) })
 	if len(matching) < 2 {
 		return a, b, false

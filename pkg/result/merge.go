@@ -30,7 +30,7 @@ func Merge(prev *types100.Result, sandbox string, parts ...Part) *types100.Resul
 	inside := map[string]bool{}
 	noteSandboxNames(inside, merged)
 	for i, part := range parts {
-		tied[i] = tie(part, sandbox)
+		tied[i] = bindAddresses(part, sandbox)
 		noteSandboxNames(inside, tied[i])
 	}
 	// Nomad keys interfaces by name, so a host's eth0 would hide the sandbox's.
@@ -58,7 +58,7 @@ func Follow(prev *types100.Result, sandbox string, part Part) *types100.Result {
 	if prev != nil {
 		extend(followed, prev, everyLink, "")
 	}
-	extend(followed, tie(part, sandbox), everyLink, "")
+	extend(followed, bindAddresses(part, sandbox), everyLink, "")
 	return followed
 }
 
@@ -72,9 +72,9 @@ func noteSandboxNames(names map[string]bool, r *types100.Result) {
 	}
 }
 
-// tie returns a copy of a part's result in which every address has an
+// bindAddresses returns a copy of a part's result in which every address has an
 // interface. Old plugins list none, or forget to say that it is in the sandbox.
-func tie(part Part, sandbox string) *types100.Result {
+func bindAddresses(part Part, sandbox string) *types100.Result {
 	r := &types100.Result{Routes: part.Result.Routes, DNS: part.Result.DNS}
 	own := -1
 	for i, link := range part.Result.Interfaces {
