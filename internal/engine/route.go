@@ -17,64 +17,8 @@ import (
 	"github.com/cnimux/cnimux/pkg/plan"
 )
 
-// This file is all of the engine's use of routing.
-
-// spec describes the interfaces that are in use.
-func (al *allocation) spec() routing.Spec {
-	spec := al.emptySpec()
-	for _, a := range al.attachments {
-		if a.Active() && a.Routing.Known {
-			spec.Networks = append(spec.Networks, routedAs(a.Attachment, a.Routing))
-		}
-	}
-	for _, a := range al.rec.Inherited {
-		if made := al.attachments[0].Routing.Inherited[a.Interface]; made.Known {
-			spec.Networks = append(spec.Networks, routedAs(a, made))
-		}
-	}
-	return spec
-}
-
-func (al *allocation) emptySpec() routing.Spec {
-	owner := al.rec.Key
-	return routing.Spec{Owner: owner.String(), Slot: al.rec.Slot, UDPReplies: al.rec.UDPReplies}
-}
-
-func (a *attachment) routed() routing.Network { return routedAs(a.Attachment, a.Routing) }
-
-func routedAs(a *record.Attachment, made record.Routing) routing.Network {
-	n := routing.Network{
-		Interface: a.Interface, Table: a.Table, Rank: a.Rank,
-		DefaultRoute: a.DefaultRoute, Routes: a.Routes, Strict: a.StrictRoutes, HostAccess: a.HostAccess,
-		Baseline: routing.Baseline{Sysctls: made.Sysctls},
-	}
-	for _, address := range made.Addresses {
-		n.Addresses = append(n.Addresses, routing.Address(address))
-	}
-	for _, r := range made.Routes {
-		n.Baseline.Routes = append(n.Baseline.Routes, routing.Route{
-			Link: a.Interface, To: r.To, Via: r.Via, Source: r.Source, Table: r.Table,
-			Metric: r.Metric, Scope: r.Scope, Protocol: r.Protocol, MTU: r.MTU, AdvMSS: r.AdvMSS,
-		})
-	}
-	return n
-}
-
-// baselineOf reads what an interface's plugins made, in the record's form.
-func (al *allocation) baselineOf(name string, report routing.Report) (record.Routing, error) {
-	baseline, err := routing.Adopt(al.ns, al.rec.Slot, name, report)
-	made := record.Routing{Known: err == nil, Sysctls: baseline.Sysctls}
-	for _, address := range baseline.Addresses {
-		made.Addresses = append(made.Addresses, record.RoutedAddress(address))
-	}
-	for _, r := range baseline.Routes {
-		made.Routes = append(made.Routes, record.Route{
-			To: r.To, Via: r.Via, Source: r.Source, Table: r.Table,
-			Metric: r.Metric, Scope: r.Scope, Protocol: r.Protocol, MTU: r.MTU, AdvMSS: r.AdvMSS,
-		})
-	}
-	return made, err
-}
+// This file is the routing steps of ADD and DEL. With reroute.go and
+// routespec.go, it is all of the engine's use of routing.
 
 // reserveTables gives a new record its slot and tables, before it is saved.
 func (al *allocation) reserveTables() (err error) {
@@ -243,80 +187,6 @@ func (al *allocation) nameCulprit(err error) error {
 		}
 	}
 	return err
-}
-
-// adoptRunning finds, in memory, the baselines that a record of format 1 lacks.
-func (al *allocation) adoptRunning() (err error) {
-	for _, a := range al.attachments {
-		if a.Active() && a.Link != nil && a.Result != nil && !a.Routing.Known && al.ns.Has(a.Interface) {
-			report := routing.Report{Result: a.Result, Addresses: a.Link.Addresses, Running: true}
-			if a.Routing, err = al.baselineOf(a.Interface, report); err != nil {
-				return fmt.Errorf("%s: %w", a, err)
-			}
-		}
-	}
-	return al.adoptInherited(nil)
-}
-
-// reroute brings a running allocation's routing in line with its active
-// attachments, and drops what belongs to any other. It may save the record.
-func (al *allocation) reroute(context.Context) error { return al.converge(nil) }
-
-// makeRoom comes before a further network's plugins run in a running allocation,
-// so that what they make captures no connection. Reroute follows, however they fare.
-func (al *allocation) makeRoom(network config.Network) error {
-	return al.converge(&routing.Joining{Subnets: network.Subnets()})
-}
-
-func (al *allocation) converge(joining *routing.Joining) error {
-	if err := al.adoptRunning(); err != nil {
-		return err
-	}
-	rec, spec := al.rec, al.spec()
-	spec.Joining = joining
-	var err error
-	if spec.Slot, err = routing.SlotFor(al.ns, spec); err != nil {
-		return err
-	}
-	// DEL must know of the rules before there are any.
-	if rec.ReleaseRouting || spec.Slot != rec.Slot || spec.Routed() && !rec.Routed {
-		for _, a := range slices.Concat(rec.Attachments, rec.Inherited) {
-			a.Table = routing.Table(spec.Slot, a.Table)
-		}
-		rec.Slot, rec.Routed, rec.ReleaseRouting = spec.Slot, rec.Routed || spec.Routed(), false
-		if err = al.Store.Save(rec); err != nil {
-			return err
-		}
-	}
-	return al.nameCulprit(routing.Apply(al.ns, spec))
-}
-
-// routingStatus compares the namespace with the record, and changes neither.
-func (al *allocation) routingStatus() (routing.Status, error) {
-	if err := al.adoptRunning(); err != nil {
-		return routing.Status{}, err
-	}
-	return routing.Inspect(al.ns, al.spec())
-}
-
-// routingFault returns the first thing that the routes lack.
-func (al *allocation) routingFault() error {
-	status, err := al.routingStatus()
-	if err == nil {
-		err = status.Fault()
-	}
-	return al.nameCulprit(err)
-}
-
-// Routing returns what the kernel shows of a finished record's routing. It takes
-// no lock, and the status is empty if the namespace is out of reach.
-func (e Engine) Routing(rec *record.Record) (routing.Status, error) {
-	ns := locate(rec, "")
-	if ns == nil {
-		return routing.Status{}, nil
-	}
-	defer ns.Close()
-	return (&Operation{Engine: e}).open(rec, ns).routingStatus()
 }
 
 // releaseRoutes ends a Detach, before that is noted. The node must stop sending

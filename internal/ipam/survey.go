@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/big"
 	"net/netip"
 	"slices"
 	"strings"
@@ -16,41 +15,6 @@ import (
 )
 
 // This file is the cluster's view, for an operator on any machine.
-
-// Progress is told how much of a long task is done. It may be nil.
-type Progress func(done, total int)
-
-func (p Progress) report(done, total int) {
-	if p != nil {
-		p(done, total)
-	}
-}
-
-// each works on several items at once, and stops at the first error.
-func each[T any](ctx context.Context, items []T, progress Progress, work func(T) error) (first error) {
-	var mutex sync.Mutex
-	var workers sync.WaitGroup
-	next := 0
-	take := func(err error) (item T, more bool) {
-		mutex.Lock()
-		defer mutex.Unlock()
-		if first = cmp.Or(first, err, context.Cause(ctx)); first != nil || next == len(items) {
-			return item, false
-		}
-		progress.report(next, len(items))
-		next++
-		return items[next-1], true
-	}
-	for range nomad.Workers {
-		workers.Go(func() {
-			for item, more := take(nil); more; {
-				item, more = take(work(item))
-			}
-		})
-	}
-	workers.Wait()
-	return first
-}
 
 // Holding is a lease, and what is known of its holder.
 type Holding struct {
@@ -242,67 +206,6 @@ func (s Survey) poolOf(ctx context.Context, address netip.Addr) (string, error) 
 		return "", fmt.Errorf("%s is leased in the pools %s; choose one with --pool", address, strings.Join(pools, " and "))
 	}
 	return pools[0], nil
-}
-
-// Use is how full one set of a pool's ranges is.
-type Use struct {
-	Pool   string   `json:"pool"`
-	Ranges string   `json:"ranges"`
-	Leased int      `json:"leased"`
-	Size   *big.Int `json:"size"`
-}
-
-// Share returns the part that is leased, from 0 to 1.
-func (u Use) Share() float64 {
-	size, _ := u.Size.Float64()
-	return min(1, float64(u.Leased)/max(1, size))
-}
-
-// Uses returns the use of each pool that has a lease, as its newest leases
-// describe it. It makes one request, and one more for each set of ranges.
-func (s Survey) Uses(ctx context.Context) ([]Use, error) {
-	all, err := s.list(ctx)
-	if err != nil {
-		return nil, err
-	}
-	slices.SortFunc(all, func(a, b nomad.Variable) int { return cmp.Compare(b.Index, a.Index) })
-	uses, bounds := []Use{}, map[string]spans{}
-	for _, v := range all {
-		pool, address := parseLeasePath(v.Path)
-		if i := slices.IndexFunc(uses, func(u Use) bool { return u.Pool == pool && bounds[u.Ranges].contains(address) }); i >= 0 {
-			uses[i].Leased++
-			continue
-		} else if !address.IsValid() {
-			continue
-		}
-		l, err := clusterOf(s.Client).lease(ctx, pool, address)
-		if err != nil {
-			return nil, err
-		} else if l == nil {
-			continue
-		}
-		if size, ok := new(big.Int).SetString(l.size, 10); ok {
-			uses, bounds[l.ranges] = append(uses, Use{pool, l.ranges, 1, size}), parseSpans(l.ranges)
-		}
-	}
-	slices.SortFunc(uses, func(a, b Use) int { return cmp.Or(cmp.Compare(a.Pool, b.Pool), cmp.Compare(a.Ranges, b.Ranges)) })
-	return uses, nil
-}
-
-// Uses returns the use of each of the network's sets of ranges, in one request.
-func (c *Config) Uses(ctx context.Context, client *nomad.Client) ([]Use, error) {
-	listing, err := client.Variables(0).List(ctx, poolPath(c.Pool))
-	if err != nil {
-		return nil, err
-	}
-	leased := singleSpans(addressesIn(listing, c.Pool))
-	var uses []Use
-	for _, set := range c.sets {
-		size := set.usable.size()
-		taken := new(big.Int).Sub(size, set.usable.without(leased).size())
-		uses = append(uses, Use{c.Pool, set.bounds.String(), int(taken.Int64()), size})
-	}
-	return uses, nil
 }
 
 // MayLease fails unless the token may make and delete the network's leases. It
