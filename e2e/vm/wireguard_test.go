@@ -28,6 +28,7 @@ func TestAnOverlayRunsOnTheKernelsWireGuard(t *testing.T) {
 			nodes, tasks = append(nodes, node), append(tasks, task)
 		}
 		h.Equal("addresses", tasks[1].Addresses("eth0"), "[10.65.2.2 fd00:65:0:2::2]")
+		tasks[1].Sh("ip link set lo up") // or Go takes it to have no IPv6
 		tasks[1].Serve(80)
 		tasks[0].Sh("ping -c 1 -W 30 10.65.2.2")
 		h.Equal("the source", tasks[0].Reach("10.65.2.2:80"), "10.65.1.2")
