@@ -18,6 +18,7 @@ import (
 
 	"github.com/cnimux/cnimux/cmd/internal/cmdline"
 	"github.com/cnimux/cnimux/internal/agent"
+	"github.com/cnimux/cnimux/internal/host"
 	"github.com/cnimux/cnimux/internal/manpage"
 	"github.com/cnimux/cnimux/internal/text"
 	"github.com/cnimux/cnimux/internal/version"
@@ -73,7 +74,7 @@ func run(c *cli.Context) error {
 		return fmt.Errorf("it takes only flags, not %q; see cnimux-agent --help", c.Args().First())
 	}
 	options := optionsOf(c)
-	if err := agent.Lock(); err != nil {
+	if err := host.LockForAgent(); err != nil {
 		return err
 	}
 	a := agent.New(options)

@@ -49,13 +49,18 @@ func putNetwork(c *cli.Context, s shelf) ([]draft, error) {
 	}
 	network, _ := definitions.Check(file) // the report has the fault
 	cfg, _ := overlay.Of(network)
-	var nodes []nomad.Node
-	if cfg != nil {
-		if nodes, err = s.nodesForOverlay(c, cfg); err != nil {
-			return nil, err
-		}
+	nodes, err := s.client.Nodes(c.Context)
+	if err == nil && cfg != nil {
+		err = s.refuseRenumbering(c, cfg)
+	}
+	if err != nil {
+		return nil, err
 	}
 	d := draft{name: file.Name, text: tidy(file.Text)}
+	if hiding := withLocalFile(nodes, file.Name); hiding != nil {
+		d.warnings = append(d.warnings, fmt.Sprintf(
+			"this has no effect on %s, where a local definition of %q wins; remove that there", someOf(hiding), file.Name))
+	}
 	for _, f := range audit.ValidateDefinition(file, others, nodes).Findings {
 		finding := fmt.Sprintf("%s:%d:%d: %s", f.File, f.Line, f.Column, f.Message)
 		if f.Severity == audit.Error {
@@ -66,13 +71,18 @@ func putNetwork(c *cli.Context, s shelf) ([]draft, error) {
 	return []draft{d}, nil
 }
 
-// nodesForOverlay fails if the settings would take from a node the addresses that it has.
-func (s shelf) nodesForOverlay(c *cli.Context, cfg *overlay.Config) ([]nomad.Node, error) {
+func (s shelf) refuseRenumbering(c *cli.Context, cfg *overlay.Config) error {
 	held, err := registry.List(c.Context, s.Store, cfg.Name)
-	if err = cmp.Or(err, registry.Renumbers(cfg, held[cfg.Name])); err != nil {
-		return nil, err
+	return cmp.Or(err, registry.Renumbers(cfg, held[cfg.Name]))
+}
+
+func withLocalFile(nodes []nomad.Node, network string) (names []string) {
+	for _, node := range nodes {
+		if offer, _ := definitions.OfferIn(node.Meta); slices.Contains(offer.Local, network) {
+			names = append(names, node.Name)
+		}
 	}
-	return s.client.Nodes(c.Context)
+	return names
 }
 
 // tidy drops the blanks that stand where comments and carriage returns were.
@@ -90,7 +100,8 @@ type placement struct {
 	storedText
 	Stored  bool                `json:"stored"` // if not, it is in files on the nodes
 	Nodes   []string            `json:"nodes"`
-	Lacking map[string][]string `json:"lacking"` // the other nodes, by reason
+	Lacking map[string][]string `json:"lacking"`          // the other nodes, by reason
+	Hidden  []string            `json:"hidden,omitempty"` // the nodes on which a local definition wins over the stored one
 }
 
 func listNetworks(c *cli.Context, s shelf) error {
@@ -100,13 +111,17 @@ func listNetworks(c *cli.Context, s shelf) error {
 	}
 	all := placements(s.all, nodes)
 	return show(c, all, func(p *page) {
-		rows, lacks := [][]string{{"NETWORK", "INDEX", "OFFERED", "NODES"}}, []string{}
+		rows := [][]string{{"NETWORK", "INDEX", "OFFERED", "NODES"}}
+		var lacks, hidden []string
 		for _, one := range all {
 			index := "local"
 			if one.Stored {
 				index = fmt.Sprint(one.Index)
 			}
 			rows = append(rows, []string{one.Name, index, fmt.Sprintf("%d/%d", len(one.Nodes), len(nodes)), someOf(one.Nodes)})
+			if one.Hidden != nil {
+				hidden = append(hidden, one.Name+" on "+someOf(one.Hidden))
+			}
 			if one.Error != "" {
 				lacks = append(lacks, one.Name+": "+one.Error)
 			}
@@ -116,6 +131,7 @@ func listNetworks(c *cli.Context, s shelf) error {
 		}
 		networks.table(p, rows)
 		p.section("Not offered", lacks)
+		p.section("A local definition wins over the stored one", hidden)
 	})
 }
 
@@ -141,7 +157,7 @@ func placements(stored []definitions.Definition, nodes []nomad.Node) []placement
 		if d.Err == nil {
 			_, d.Err = definitions.Check(catalog.Parse("its text", d.Text))
 		}
-		byName[d.Name] = placement{storedText: describeStored(d), Stored: true}
+		byName[d.Name] = placement{storedText: describeStored(d), Stored: true, Hidden: withLocalFile(nodes, d.Name)}
 	}
 	all := []placement{}
 	for _, name := range slices.Sorted(maps.Keys(byName)) {

@@ -126,6 +126,9 @@ func releaseSlice(c *cli.Context, client *nomad.Client) error {
 	if err != nil {
 		return err
 	}
+	if held[network] == nil {
+		return fmt.Errorf("no node holds a slice of an overlay %q; see cnimuxctl overlay status", network)
+	}
 	found := slices.DeleteFunc(held[network], func(s registry.Slice) bool { return !named(s, word) })
 	if len(found) != 1 {
 		return fmt.Errorf("%q names %s of overlay %q; give one slice from cnimuxctl overlay status", word,

@@ -163,8 +163,16 @@ func (s *site) brokenDefinitions() {
 func (s *site) localFiles() {
 	h, n := s.h, s.Nodes[0]
 	n.Write(rig.ChildDir+"/shadowed.conf", lan("shadowed", cluster.LAN, 34))
-	s.Put(lan("shadowed", "${meta.storage_nic}", 33))
+	s.awaitList("shadowed local 1/3")
+	h.Contains(s.Put(lan("shadowed", "${meta.storage_nic}", 33)), `warning: this has no effect on node1, where a local definition`)
 	n.Await("test -e %s/shadowed.conflist", synced)
+	s.awaitList("A local definition wins over the stored one\n shadowed on node1")
+	n.Write(rig.ConfDir+"/unread.conflist", strings.Replace(h.Example("cluster/cluster.conflist"), `"cluster"`, `"unread"`, 1))
+	doctor := n.Sh("env %s NOMAD_TOKEN=$(cat %s) cnimuxctl doctor | tr -s ' '", strings.Join(cluster.TLSEnv, " "), cluster.AgentTokenFile)
+	h.Contains(doctor, "warning definition of shadowed a local one wins", "ok cnimux-agent running",
+		"warning mode cni/unread the Nomad client does not offer it")
+	h.Lacks(doctor, "mode cni/cluster")
+	n.Sh("rm %s/unread.conflist", rig.ConfDir)
 	c := n.Attach("local", "shadowed")
 	h.Equal("the address", c.Addresses("eth0"), "[10.34.0.10]")
 	c.Stop()
@@ -219,6 +227,7 @@ func (s *site) attachesWithNothingRunning() {
 	n := s.Nodes[1]
 	s.Put(lan("known", "${meta.storage_nic}", 37))
 	s.h.Sh("%s", quoted(n.AgentCommand("--once")))
+	s.h.Contains(n.Sh("cnimuxctl doctor | tr -s ' '"), "warning cnimux-agent it is not running")
 	for _, stop := range []func(){func() {}, s.StopServer} {
 		stop()
 		c := n.Attach("late", "known")

@@ -9,12 +9,9 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"os"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/cnimux/cnimux/internal/audit"
 	"github.com/cnimux/cnimux/internal/definitions"
@@ -85,24 +82,6 @@ func New(options Options) *Agent {
 	a.unusable.wakes(offers)
 	a.offer.wakes(publish)
 	return a
-}
-
-// lockFile is not in the state folder, which two agents might be given differently.
-const lockFile = "/run/cnimux-agent.lock"
-
-// Lock keeps a second agent from the node until the process ends.
-func Lock() error {
-	fd, err := unix.Open(lockFile, unix.O_RDWR|unix.O_CREAT|unix.O_CLOEXEC, 0o600)
-	if err != nil {
-		return &os.PathError{Op: "open", Path: lockFile, Err: err}
-	}
-	// Unlike flock's, this lock is not shared with a child between its fork and its exec.
-	holder := unix.Flock_t{Type: unix.F_WRLCK}
-	if unix.FcntlFlock(uintptr(fd), unix.F_SETLK, &holder) != nil {
-		_ = unix.FcntlFlock(uintptr(fd), unix.F_GETLK, &holder) // only for the message
-		return fmt.Errorf("another cnimux-agent runs on this node, as process %d; stop that one first", holder.Pid)
-	}
-	return nil
 }
 
 // Once runs each task once, and returns the faults of those that a node cannot do without.

@@ -81,7 +81,7 @@ func (a *Agent) offering() func(context.Context) error {
 		}
 		offers := steady.filter(seen, time.Now())
 		a.metrics.setOffers(offers)
-		offer := offerOf(offers, inventory.Listed())
+		offer := offerOf(offers, inventory)
 		if last, _ := a.offer.get(); !reflect.DeepEqual(offer, last) {
 			a.Log.Info("the node's networks", "offered", offer.Networks, "others", offer.Reasons)
 			a.offer.set(offer)
@@ -90,8 +90,8 @@ func (a *Agent) offering() func(context.Context) error {
 	}
 }
 
-func offerOf(offers audit.Offers, listed map[string][]string) *definitions.Offer {
-	offer := &definitions.Offer{Reasons: map[string]string{}, Listed: listed}
+func offerOf(offers audit.Offers, inventory *audit.Inventory) *definitions.Offer {
+	offer := &definitions.Offer{Reasons: map[string]string{}, Listed: inventory.Listed(), Local: inventory.Local()}
 	for _, name := range slices.Sorted(maps.Keys(offers)) {
 		if fault := offers[name]; fault != nil {
 			offer.Reasons[name] = text.Line(fault.Error(), 300)

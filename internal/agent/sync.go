@@ -8,6 +8,7 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/cnimux/cnimux/internal/audit"
@@ -84,11 +85,15 @@ func (a *Agent) installNetworks(context.Context) error {
 	if !known {
 		return nil
 	}
-	home := a.Site.Inventory().Home
+	inventory := a.Site.Inventory()
+	home := inventory.Home
 	meta, _ := a.meta.get()
 	changes, err := definitions.Folder(catalog.SyncedDir(home)).Converge(all, meta)
 	for _, name := range changes.Written {
 		a.Log.Info("a network's definition has arrived", "network", name)
+		if slices.Contains(inventory.Local(), name) {
+			a.Log.Warn("a local definition wins over the cluster's", "network", name)
+		}
 	}
 	for _, name := range changes.Removed {
 		a.Log.Info("a network's definition is removed", "network", name)

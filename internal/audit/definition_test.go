@@ -27,20 +27,25 @@ func TestADefinitionIsJudgedAgainstTheCluster(t *testing.T) {
 	nodes := []nomad.Node{{Name: "one", Address: netip.MustParseAddr("192.0.2.1")}, {Name: "no address"}}
 	const overlay, lan = `"type": "cnimux-overlay", `, `"type": "macvlan", "master": "${meta.nic}", "ipam": `
 	for keys, want := range map[string]string{
-		overlay + `"subnet": "10.65.0.0/16"`:                                            "[]",
-		overlay + `"subnet": "10.0.0.0/8"`:                                              `1 51 error "subnet" 10.0.0.0/8 overlaps 10.64.0.0/16 of network "mesh"`,
-		overlay + `"subnetIPv6": "fd00:20::/48"`:                                        `of network "lan"`,
-		overlay + `"subnet": "172.16.0.0/12"`:                                           `of network "nomad-bridge"`,
-		overlay + `"subnet": "192.0.0.0/16"`:                                            `192.0.2.1/32 of node one`,
-		overlay + `"subnet": "10.65.0.0/16", "vni": 5`:                                  `error "vni" is 5, as in overlay "mesh"`,
-		overlay + `"subnet": "10.65.0.0/16", "port": 8472`:                              `error "port" is 8472, which Cilium takes`,
+		overlay + `"subnet": "10.65.0.0/16"`:           "[]",
+		overlay + `"subnet": "10.0.0.0/8"`:             `1 51 error "subnet" 10.0.0.0/8 overlaps 10.64.0.0/16 of network "mesh"`,
+		overlay + `"subnetIPv6": "fd00:20::/48"`:       `of network "lan"`,
+		overlay + `"subnet": "172.16.0.0/12"`:          `of network "nomad-bridge"`,
+		overlay + `"subnet": "192.0.0.0/16"`:           `192.0.2.1/32 of node one`,
+		overlay + `"subnet": "10.65.0.0/16", "vni": 5`: `error "vni" is 5, as in overlay "mesh"`,
+		overlay + `"subnet": "10.65.0.0/16", "port": 8472`: `error "port" is 8472, ` +
+			`which Cilium takes`,
 		overlay + `"subnet": "10.65.0.0/16", "device": "${meta.a_long_name_for_a_nic}"`: "[]",
 
-		lan + `{"type": "cnimux-ipam", "subnet": "10.64.1.0/24"}`:                                 `conflicts with overlay "mesh"`,
-		lan + `{"type": "cnimux-ipam", "subnet": "${meta.subnet}"}`:                               "[]",
+		`"type": "cnimux-overlya"`:                                  `did you mean "cnimux-overlay"?`,
+		`"type": "overlay"`:                                         `did you mean "cnimux-overlay"?`,
+		lan + `{"type": "cnimux_ipam"}`:                             `did you mean "cnimux-ipam"?`,
+		lan + `{"type": "cnimux-ipam", "subnet": "10.64.1.0/24"}`:   `conflicts with overlay "mesh"`,
+		lan + `{"type": "cnimux-ipam", "subnet": "${meta.subnet}"}`: "[]",
 		lan + `{"type": "host-local", "subnet": "10.1.0.0/24", "rangeStart": "${meta.first_ip}"}`: "[]",
-		lan + `{"type": "host-local", "subnet": "10.1.0.0/24"}`:                                   "would give out the same addresses",
-		lan + `{"type": "host-local", "subnet": "10.1.0.0/33"}`:                                   "error",
+		lan + `{"type": "host-local", ` +
+			`"subnet": "10.1.0.0/24"}`: "would give out the same addresses",
+		lan + `{"type": "host-local", "subnet": "10.1.0.0/33"}`: "error",
 	} {
 		report := ValidateDefinition(catalog.Parse("f", []byte(`{"name": "n", `+keys+"}")), others, nodes)
 		if got := fmt.Sprint(report.Findings); !strings.Contains(got, want) {

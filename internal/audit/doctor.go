@@ -62,9 +62,12 @@ func (s Site) Doctor(ctx context.Context) []Check {
 	}
 	for _, u := range uses {
 		d.use(s, u)
+		d.discovered(u)
 	}
 	d.pools(s)
-	d.overlays(s)
+	inventory := s.Inventory()
+	d.agent(inventory)
+	d.overlays(inventory)
 	d.docker()
 	d.allocations(s)
 	return d.checks

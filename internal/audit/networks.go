@@ -3,6 +3,8 @@ package audit
 import (
 	"cmp"
 	"errors"
+	"maps"
+	"path/filepath"
 	"slices"
 
 	"github.com/cnimux/cnimux/internal/catalog"
@@ -23,17 +25,18 @@ type known struct {
 
 // Inventory is one reading of a site's files.
 type Inventory struct {
-	Home     string // the state folder that has the agent's files
-	uses     []Use
-	networks []known // a name may come again, by another way
-	broken   bool    // some file could not be read as far as its name
+	Home          string // the state folder that has the agent's files
+	uses          []Use
+	networks      []known         // a name may come again, by another way
+	local, synced map[string]bool // the names that the node's own files define, and the cluster's
+	broken        bool            // some file could not be read as far as its name
 }
 
 var errUnreachable = errors.New(`no conflist lists it or lets jobs select it; add it to one's "networks" or "selectable"`)
 
 // Inventory reads the files.
 func (s Site) Inventory() *Inventory {
-	inv := &Inventory{uses: s.Uses()}
+	inv := &Inventory{uses: s.Uses(), local: map[string]bool{}, synced: map[string]bool{}}
 	inv.Home = s.home(inv.uses)
 	plain, _ := config.Parse(nil)
 	plain.ConfDir, plain.StateDir = s.Dirs(), inv.Home
@@ -42,6 +45,9 @@ func (s Site) Inventory() *Inventory {
 	for _, u := range inv.uses {
 		catalogs = append(catalogs, u.Catalog)
 		for _, m := range u.members() {
+			if m.Plugins != nil {
+				inv.local[m.Name] = true
+			}
 			if u.Invalid == nil {
 				inv.networks = append(inv.networks, known{m.Name, m.network, u.Planner, m.err})
 			}
@@ -61,6 +67,11 @@ func (inv *Inventory) addFiles(networks *catalog.Catalog, direct *planner.Planne
 	}
 	for _, file := range networks.Files() {
 		inv.broken = inv.broken || file.Err != nil
+		if filepath.Dir(file.Path) == networks.Synced {
+			inv.synced[file.Name] = true
+		} else if file.Err == nil {
+			inv.local[file.Name] = true
+		}
 		if file.Err != nil || seen[file.Name] {
 			continue
 		}
@@ -73,6 +84,14 @@ func (inv *Inventory) addFiles(networks *catalog.Catalog, direct *planner.Planne
 			inv.networks = append(inv.networks, k)
 		}
 	}
+}
+
+// Local returns the networks that the node defines by itself.
+func (inv *Inventory) Local() []string { return slices.Sorted(maps.Keys(inv.local)) }
+
+// Hidden returns those of the cluster's networks over which a local one wins.
+func (inv *Inventory) Hidden() []string {
+	return slices.DeleteFunc(inv.Local(), func(name string) bool { return !inv.synced[name] })
 }
 
 func (s Site) home(uses []Use) string {

@@ -136,8 +136,7 @@ func (inv *Inventory) Overlays() (overlays map[string]Overlay, all bool) {
 }
 
 // overlays checks that the node is in each, and reaches every other node.
-func (d *doctor) overlays(s Site) {
-	inv := s.Inventory()
+func (d *doctor) overlays(inv *Inventory) {
 	overlays, _ := inv.Overlays()
 	for _, name := range slices.Sorted(maps.Keys(overlays)) {
 		d.check("overlay "+name, func(ctx context.Context) (string, error) {
@@ -159,7 +158,7 @@ func probeOverlay(ctx context.Context, folder overlay.Folder, cfg *overlay.Confi
 	if err = cmp.Or(peersErr, specErr); err != nil {
 		return "", err
 	} else if !spec.InPlace() {
-		return "", errors.New("its devices or rules are missing; start cnimux-agent, or see its log")
+		return "", errors.New("its devices or rules are missing; if cnimux-agent runs, cnimuxctl network list says why")
 	}
 	faults, err := spec.Probe(ctx)
 	if shown := 3; len(faults) > shown {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/cnimux/cnimux/internal/catalog"
 	"github.com/cnimux/cnimux/internal/quirks"
+	"github.com/cnimux/cnimux/internal/text"
 	"github.com/cnimux/cnimux/pkg/config"
 )
 
@@ -79,6 +80,7 @@ func judgePlugin(plugin config.Plugin, first bool) (remarks []remark) {
 			"%s fails every job that has no transparent_proxy; unless all have one, leave it out and attach %s",
 			plugin.Type, config.NomadBridge))
 	}
+	remarks = slices.Concat(remarks, judgeType(place("type"), plugin.Type), judgeType(place("ipam", "type"), plugin.IPAM))
 	if isOverlay(plugin) {
 		remarks = append(remarks, judgeOverlay(plugin)...)
 	}
@@ -86,6 +88,19 @@ func judgePlugin(plugin config.Plugin, first bool) (remarks []remark) {
 		remarks = append(remarks, under(place("ipam"), judgeRanges(plugin))...)
 	}
 	return remarks
+}
+
+// judgeType catches a misspelling of this project's plugins, which would hide their settings from every other check.
+func judgeType(at []string, written string) []remark {
+	own := []string{config.Type, quirks.ClusterIPAM, quirks.Overlay}
+	meant, near := text.Nearest(written, own)
+	if short := config.Type + "-" + written; slices.Contains(own, short) {
+		meant, near = short, true
+	}
+	if !near || meant == written || meant == config.Type { // checkFile has that one
+		return nil
+	}
+	return []remark{remarkf(Error, at, "the type is %.60q; did you mean %q?", written, meant)}
 }
 
 // span is one of host-local's ranges.

@@ -171,6 +171,9 @@ func (c *Catalog) missing(name string) error {
 		}
 	}
 	fix := "add one to " + filepath.Join(c.Dirs[0], ChildDir)
+	if _, err := os.Stat(filepath.Dir(c.Synced)); c.Synced != "" && err == nil {
+		fix = "see in cnimuxctl network list why cnimux-agent has not brought it"
+	}
 	nearest, near := text.Nearest(name, c.Names())
 	if slices.Contains(strings.Split(config.NomadBridge, "-"), name) { // as Nomad calls its mode, and its device
 		nearest, near = config.NomadBridge, true

@@ -15,6 +15,7 @@ import (
 const (
 	reasonsKey = "unique.cnimux.reasons"
 	listedKey  = "unique.cnimux.listed"
+	localKey   = "unique.cnimux.local"
 )
 
 // Offer is what a node says of its networks.
@@ -22,6 +23,7 @@ type Offer struct {
 	Networks []string            // those that would attach now, sorted
 	Reasons  map[string]string   // why each other one would not
 	Listed   map[string][]string // by conflist, the networks that all of its allocations get
+	Local    []string            // those that it defines by itself, which win over the cluster's
 }
 
 // Meta returns the offer as keys of the node's meta.
@@ -30,13 +32,15 @@ func (o Offer) Meta() map[string]string {
 	listed, _ := json.Marshal(o.Listed)
 	return map[string]string{
 		catalog.OfferKey: strings.Join(o.Networks, ","), reasonsKey: string(reasons), listedKey: string(listed),
+		localKey: strings.Join(o.Local, ","),
 	}
 }
 
 // OfferIn undoes Meta. It reports whether the node has made an offer at all.
 func OfferIn(meta map[string]string) (o Offer, made bool) {
 	networks, made := meta[catalog.OfferKey]
-	o.Networks = strings.FieldsFunc(networks, func(r rune) bool { return r == ',' })
+	isComma := func(r rune) bool { return r == ',' }
+	o.Networks, o.Local = strings.FieldsFunc(networks, isComma), strings.FieldsFunc(meta[localKey], isComma)
 	_ = json.Unmarshal([]byte(meta[reasonsKey]), &o.Reasons) // an operator may have set only the first key
 	_ = json.Unmarshal([]byte(meta[listedKey]), &o.Listed)
 	return o, made

@@ -21,6 +21,7 @@ type Node struct {
 	Ready    bool
 	Address  netip.Addr // that of its network_interface, at which its ports are mapped
 	Meta     map[string]string
+	Modes    []string // of the network blocks that it can run, such as "cni/multi"
 }
 
 // ask makes one request that needs a right, which is spelt as in an ACL policy.
@@ -86,6 +87,7 @@ func (c *Client) node(ctx context.Context, id string) (Node, error) {
 	var node struct {
 		Name, Status     string
 		Attributes, Meta map[string]string
+		NodeResources    struct{ Networks []struct{ Mode string } }
 	}
 	err := c.ask(ctx, "node:read", func(query *api.QueryOptions) error {
 		_, err := c.api.Raw().Query("/v1/node/"+id, &node, query)
@@ -94,8 +96,12 @@ func (c *Client) node(ctx context.Context, id string) (Node, error) {
 		}
 		return err
 	})
-	address, _ := netip.ParseAddr(node.Attributes["unique.network.ip-address"])
-	return Node{ID: id, Name: node.Name, Ready: node.Status == api.NodeStatusReady, Address: address, Meta: node.Meta}, err
+	found := Node{ID: id, Name: node.Name, Ready: node.Status == api.NodeStatusReady, Meta: node.Meta}
+	found.Address, _ = netip.ParseAddr(node.Attributes["unique.network.ip-address"])
+	for _, network := range node.NodeResources.Networks {
+		found.Modes = append(found.Modes, network.Mode)
+	}
+	return found, err
 }
 
 // Nodes returns every node, by name. Their meta takes a request for each.
