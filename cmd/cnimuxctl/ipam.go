@@ -18,7 +18,8 @@ func ipamCommand() *cli.Command {
 	pool := func() cli.Flag { return &cli.StringFlag{Name: "pool", Usage: "look only at the pool `NAME`"} }
 	dryRun := func() cli.Flag { return switchFlag("dry-run", "change nothing") }
 	grace := &cli.DurationFlag{
-		Name: "grace", Usage: "leave an allocation that finished less than `TIME` ago", Value: ipam.DefaultGrace,
+		Name: "grace", Usage: "leave an allocation that finished less than `TIME` ago, such as 90s or 24h",
+		Value: ipam.DefaultGrace,
 	}
 	return &cli.Command{
 		Name:        "ipam",
@@ -83,7 +84,7 @@ func listLeases(c *cli.Context, survey ipam.Survey) error {
 		return err
 	}
 	if c.Bool("usage") {
-		return show(c, uses, func(p *page) { p.uses(uses) })
+		return show(c, uses, func(p *page) { p.uses(uses, survey.Pool) })
 	}
 	holdings, err := survey.List(c.Context)
 	if progress(""); err != nil {
@@ -98,7 +99,7 @@ func listLeases(c *cli.Context, survey ipam.Survey) error {
 			p.table(rows, 2)
 			p.line("")
 		}
-		p.uses(uses)
+		p.uses(uses, survey.Pool)
 	})
 }
 
@@ -110,8 +111,11 @@ func holdingRow(h ipam.Holding) []string {
 	return []string{h.Pool, h.Address.String(), h.State, orDash(shortID(h.Alloc)), job, orDash(h.Node)}
 }
 
-func (p *page) uses(uses []ipam.Use) {
-	if len(uses) == 0 {
+func (p *page) uses(uses []ipam.Use, pool string) {
+	if len(uses) == 0 && pool != "" {
+		p.line("no address is leased in a pool %q; without --pool, all are shown", pool)
+		return
+	} else if len(uses) == 0 {
 		p.line("no address is leased")
 		return
 	}
@@ -177,8 +181,9 @@ func importLeases(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	report := []ipam.Adoption{}
+	report, names := []ipam.Adoption{}, []string{}
 	for _, network := range networks {
+		names = append(names, network.Name)
 		var adopted []ipam.Adoption
 		adopted, err = importNetwork(c, network)
 		if report = append(report, adopted...); err != nil {
@@ -199,7 +204,7 @@ func importLeases(c *cli.Context) error {
 			rows = append(rows, []string{one.Outcome, one.Network, shortID(one.Container), addresses, one.Reason})
 		}
 		if p.table(rows, 0); rows == nil {
-			p.line("nothing to import")
+			p.line("nothing to import for %s; to adopt a network that still names host-local, name it", orDash(names...))
 		}
 	}), err)
 }

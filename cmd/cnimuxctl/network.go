@@ -184,6 +184,8 @@ func (p placement) lack(node nomad.Node, offer definitions.Offer, made bool) str
 		return "no cnimux-agent has set its meta; start one, with a token that has node:write"
 	case slices.Contains(offer.Networks, p.Name):
 		return ""
+	case offer.Listed == nil:
+		return "its meta " + catalog.OfferKey + ", which no agent has set, does not list it"
 	case p.Stored:
 		return cmp.Or(offer.Reasons[p.Name], "its agent has not reported it yet; that takes up to 10 s, if it runs")
 	}

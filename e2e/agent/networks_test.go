@@ -35,10 +35,11 @@ func TestAsAPlainProcess(t *testing.T) {
 func TestAsASystemJob(t *testing.T) {
 	rig.Run(t, func(h *rig.Host) {
 		s := startSite(h, cluster.Options{}, 3)
-		h.Contains(h.Sh(cluster.Operator+"cnimuxctl setup --bind-agent-job | tr -s ' '"), "update policy cnimux-agent")
-		h.Lacks(h.Sh(cluster.Operator+"cnimuxctl setup"), "update")
 		agents := s.Submit(h.Example("agent/cnimux-agent.nomad.hcl"))
 		agents.Running(3)
+		s.Nodes[0].AwaitAgent("/healthz", "run cnimuxctl setup --bind-agent-job")
+		h.Contains(h.Sh(cluster.Operator+"cnimuxctl setup --bind-agent-job | tr -s ' '"), "update policy cnimux-agent")
+		h.Lacks(h.Sh(cluster.Operator+"cnimuxctl setup"), "update")
 		s.sharedSteps()
 		agents.Stop()
 		s.attachesWithNothingRunning()
@@ -169,7 +170,7 @@ func (s *site) localFiles() {
 	s.awaitList("A local definition wins over the stored one\n shadowed on node1")
 	n.Write(rig.ConfDir+"/unread.conflist", strings.Replace(h.Example("cluster/cluster.conflist"), `"cluster"`, `"unread"`, 1))
 	doctor := n.Sh("env %s NOMAD_TOKEN=$(cat %s) cnimuxctl doctor | tr -s ' '", strings.Join(cluster.TLSEnv, " "), cluster.AgentTokenFile)
-	h.Contains(doctor, "warning definition of shadowed a local one wins", "ok cnimux-agent running",
+	h.Contains(doctor, "warning definition of shadowed a local one wins", "ok cnimux-agent running", "warning token of cluster",
 		"warning mode cni/unread the Nomad client does not offer it")
 	h.Lacks(doctor, "mode cni/cluster")
 	n.Sh("rm %s/unread.conflist", rig.ConfDir)

@@ -38,6 +38,8 @@ for dir in /run/cilium /run/cni /run/netns /var/lib; do
 	mkdir -p $dir
 	mount -n -t tmpfs tmpfs $dir
 done
+touch /run/cnimux-agent.lock /var/lib/cnimux-agent.lock
+mount -n --bind /var/lib/cnimux-agent.lock /run/cnimux-agent.lock
 echo ready
 exec sleep infinity`
 

@@ -12,8 +12,10 @@ job "cnimux-agent" {
 
   group "agent" {
     restart {
-      mode  = "delay"
-      delay = "2s"
+      mode     = "delay"
+      delay    = "2s"
+      attempts = 5
+      interval = "20s" # the longest that it stays down
     }
 
     # Keep the name short: the path of api.sock has room for 107 bytes.

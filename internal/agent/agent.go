@@ -7,8 +7,10 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -119,6 +121,9 @@ func (a *Agent) withNomad(requests func(*nomad.Client) error) (err error) {
 	}
 	if err = requests(client); err != nil && a.client.CompareAndSwap(client, nil) {
 		client.Close()
+	}
+	if isJob := strings.HasPrefix(client.Address(), "unix:"); isJob && errors.Is(err, nomad.ErrDenied) {
+		return fmt.Errorf("%w; for the system job, run cnimuxctl setup --bind-agent-job", err)
 	}
 	return err
 }

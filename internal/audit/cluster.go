@@ -35,6 +35,15 @@ func (d *doctor) agent(inv *Inventory) {
 	}
 }
 
+// ownToken warns when doctor's checks pass on a token that the plugin may not have.
+func (d *doctor) ownToken(u Use) {
+	if os.Getenv("NOMAD_TOKEN") != "" && (u.Config.Nomad == nil || u.Config.Nomad.TokenFile == "") {
+		d.fail("token of "+u.Outer.Name,
+			warning{errors.New("these checks used this shell's NOMAD_TOKEN, as the conflist names none; " +
+				"if its networks need one and the Nomad client's environment lacks it, set nomad.tokenFile")})
+	}
+}
+
 // discovered checks that the Nomad client has read each conflist, if it lets doctor ask.
 func (d *doctor) discovered(u Use) {
 	ctx, cancel := context.WithTimeout(d.ctx, patience)

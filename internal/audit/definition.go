@@ -40,5 +40,11 @@ func ValidateDefinition(file *catalog.File, others []config.Network, nodes []nom
 		atOne := strings.HasPrefix(value, `"`) && definitions.RefersToMeta([]byte(value))
 		return atOne || definitions.RefersToMeta([]byte(f.Message))
 	})
+	for i, line := range lines {
+		if column := definitions.Misreference(line); column >= 0 {
+			r.Findings = append(r.Findings, Finding{file.Path, i + 1, column + 1, Error,
+				"nodes would leave this as it is: they fill in only their meta; write ${meta.KEY}"})
+		}
+	}
 	return r
 }

@@ -62,6 +62,7 @@ func (s Site) Doctor(ctx context.Context) []Check {
 	}
 	for _, u := range uses {
 		d.use(s, u)
+		d.ownToken(u)
 		d.discovered(u)
 	}
 	d.pools(s)

@@ -160,7 +160,7 @@ func (d *doctor) pools(s Site) {
 		d.check("pool of "+network.Name, func(ctx context.Context) (string, error) { return checkPool(ctx, network) })
 		d.check("releases in "+network.StateDir, func(context.Context) (string, error) {
 			if waiting := ipam.Waiting(network.StateDir); waiting > 0 {
-				return "", fmt.Errorf("the servers have yet to hear of %d; run cnimuxctl ipam gc", waiting)
+				return "", fmt.Errorf("the servers have yet to hear of %d; run cnimuxctl gc on this node", waiting)
 			}
 			return "none is waiting", nil
 		})

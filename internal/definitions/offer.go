@@ -55,7 +55,7 @@ func (o Offer) Gives(w *plan.Workload, network string) bool {
 		}
 		selections = append(selections, block.Args[plan.SelectionArg])
 	}
-	if len(w.Blocks) == 0 || o.Listed[w.Blocks[0].Network] == nil {
+	if len(w.Blocks) == 0 || o.Listed != nil && o.Listed[w.Blocks[0].Network] == nil {
 		return false // it does not go through cnimux
 	}
 	return slices.ContainsFunc(selections, func(selection string) bool {

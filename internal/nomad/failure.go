@@ -88,7 +88,8 @@ func (c *Client) diagnoseReply(status int, body string) *failure {
 	denied := isDenial(status, body) || says("unknown allocation")
 	switch {
 	case denied && !c.hasToken:
-		return refusal(ErrDenied, "ACLs are on and no token is set; set nomad.tokenFile to a file with a token that has read-job")
+		return refusal(ErrDenied, "ACLs are on and no token is set; "+
+			"set nomad.tokenFile to a file with a token that has read-job, or for cnimux-ipam the policy "+NodePolicy)
 	case says("unknown allocation"):
 		return refusal(ErrDenied, "the token may not read this job; give its policy read-job in the job's namespace")
 	case denied:

@@ -71,7 +71,8 @@ func Connect(cfg *config.Nomad) (*Client, error) {
 func readToken(path string) (string, error) {
 	content, err := os.ReadFile(path)
 	if err != nil {
-		return "", fmt.Errorf("reading the Nomad token: %w; put a token there, or correct nomad.tokenFile", err)
+		return "", fmt.Errorf("reading the Nomad token: %w; "+
+			"put a token there, or correct its path in nomad.tokenFile or --token-file", err)
 	}
 	words := strings.Fields(strings.TrimPrefix(string(content), "\uFEFF"))
 	if len(words) != 1 {

@@ -118,6 +118,7 @@ func parseDocument(root value) (Policy, error) {
 
 	var warnings []string
 	for _, selector := range root.document.selectors {
+		warnings = append(warnings, misspeltLabels(selector)...)
 		if !pinsNamespace(selector, namespace.given()) {
 			warnings = append(warnings, selector.faultf(unpinned).Error())
 		}

@@ -225,3 +225,16 @@ func FuzzParse(f *testing.F) {
 		}
 	})
 }
+
+func TestAMisspeltLabelIsWarnedOf(t *testing.T) {
+	for key, want := range map[string]string{"jbo": `did you mean "nomad:job"?`, "groups": `"nomad:group"`, "job": "", "team": ""} {
+		policies, err := Parse("f", []byte(`{"apiVersion": "cilium.io/v2", "kind": "CiliumClusterwideNetworkPolicy", "metadata": {"name": "p"},
+			"spec": {"endpointSelector": {"matchLabels": {"nomad:namespace": "a", "nomad:`+key+`": "b"}}, "ingress": [{}]}}`))
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got := strings.Join(policies[0].Warnings, ""); !strings.Contains(got, want) || (got == "") != (want == "") {
+			t.Errorf("%s: %s", key, got)
+		}
+	}
+}

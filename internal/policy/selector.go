@@ -3,6 +3,8 @@ package policy
 import (
 	"slices"
 	"strings"
+
+	"github.com/cnimux/cnimux/internal/text"
 )
 
 const (
@@ -114,4 +116,23 @@ func excludesOtherNamespaces(written string) bool {
 func liftsOwnNamespace(written string) bool {
 	source, key := splitKey(written)
 	return source == "reserved" || key == podNamespace || strings.HasPrefix(key, "io.cilium.k8s.namespace.labels.")
+}
+
+// misspeltLabels warns of keys that are nearly cnimux's. In netreap's style any other may be a job's meta.
+func misspeltLabels(selector value) (warnings []string) {
+	var keys []string
+	for key := range selector.member("matchLabels").entries {
+		keys = append(keys, key.Value)
+	}
+	for _, expression := range selector.member("matchExpressions").items() {
+		keys = append(keys, expression.member("key").Value)
+	}
+	for _, written := range keys {
+		source, key := splitKey(written)
+		if meant, near := text.Nearest(key, []string{"namespace", "job", "group"}); source == "nomad" && near && meant != key {
+			warnings = append(warnings,
+				selector.faultf("cnimux gives no label %q; did you mean %q?", written, "nomad:"+meant).Error())
+		}
+	}
+	return warnings
 }
