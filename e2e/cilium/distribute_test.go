@@ -54,7 +54,7 @@ func TestPoliciesReachAndHoldAcrossTwoNodes(t *testing.T) {
 		h.Step("put is enforced on both nodes, and delete lifts it", d.putAndDelete)
 		h.Step("what would stop Cilium never reaches it", d.badPolicies)
 		h.Step("a quick put and delete does not stop Cilium", d.churn)
-		h.Step("a revoked token removes nothing, and Cilium restarts with what it was given", d.revokeAndRestart)
+		d.revokeAndRestart() // not a step, whose end would be that of the restarted Cilium
 		for _, n := range d.nodes {
 			h.Equal("the operator's file", h.Read(n.root+policyDir+"/closed.yaml"), h.Example("cilium/policies/closed.yaml"))
 			h.Must(n.loaded("closed.yaml", true))

@@ -225,7 +225,7 @@ func (s *site) movesOverFromHostLocal() {
 	kept := s.Submit(job("kept", "old", 2, pinned(first))).Running(2)
 	twin := s.Run(job("twin", "old", 1, pinned(second)))
 	second.Write("/var/lib/cni/networks/old/10.3.0.4", "00000000-0000-4000-8000-000000000000\r\neth0")
-	h.Equal("import before the switch, with no name", first.Sh("cnimuxctl ipam import"), "nothing to import")
+	h.Contains(first.Sh("cnimuxctl ipam import"), "nothing to import for ", "still names host-local, name it")
 	s.fails(first.Try("cnimuxctl ipam import odl"))(`no network "odl"`)
 	h.Equal("a dry run", strings.Count(first.Sh("cnimuxctl ipam import old --dry-run"), "would-import"), 2)
 	s.awaitLeases("old")
