@@ -33,6 +33,7 @@ func TestBenchOverlay(t *testing.T) {
 		s := &site{cluster.NewSite(h, cluster.Options{}, 4), h}
 		s.StartClients(cluster.ClientOptions{Env: s.PluginEnv}, s.Nodes...)
 		// Each contender has nodes of its own, as one NAT rule makes a node track all connections.
+		// All are under a FORWARD policy of DROP, as on a Docker host.
 		ways := []way{
 			s.byHand("by hand", 1, false), s.byCnimux("cnimux-overlay, no masquerade", "bare", s.Nodes[2:], `, "masquerade": false`),
 			s.byHand("by hand, with masquerade", 2, true), s.byCnimux("cnimux-overlay", "mesh", s.Nodes[:2], ""), s.byFlannel(),
@@ -54,6 +55,7 @@ func (s *site) byCnimux(name, network string, nodes []*cluster.Node, keys string
 	for _, n := range nodes {
 		n.Write(rig.ChildDir+"/overlay.conf", fmt.Sprintf(`{"cniVersion": "1.0.0", "name": %q, "type": "cnimux-overlay", "subnet": %q%s}`,
 			network, subnet, keys))
+		n.Sh("iptables -P FORWARD DROP")
 		startAgent(n)
 	}
 	awaitMesh(network, nodes...)
@@ -67,6 +69,7 @@ func plug(n *cluster.Node, subnet netip.Prefix, masquerade bool) *rig.Namespace 
 	n.Sh(`ip link add br0 up mtu 1450 type bridge; ip address add %[1]s/24 dev br0; echo 1 >/proc/sys/net/ipv4/ip_forward
 		ip link add port0 up mtu 1450 master br0 type veth peer name eth0 mtu 1450 netns task
 		ip -n task address add %[2]s/24 dev eth0; ip -n task link set eth0 up; ip -n task route add default via %[1]s`, gateway, gateway.Next())
+	n.Sh("iptables -P FORWARD DROP; iptables -A FORWARD -i br0 -j ACCEPT; iptables -A FORWARD -o br0 -j ACCEPT")
 	if masquerade {
 		n.Sh("iptables -t nat -A POSTROUTING -s %s ! -d 10.0.0.0/8 -j MASQUERADE", subnet)
 	}
@@ -245,7 +248,7 @@ func (s *site) timeAThousandNodes(n *cluster.Node) {
 		h.Must(err)
 	}
 	routes := func(count int) {
-		n.Sh("for try in $(seq 9000); do [ $(ip route show proto 99 | grep -c via) != %d ] || exit 0; sleep 0.02; done; false", count)
+		n.Sh("for try in $(seq 9000); do [ $(ip route show proto 217 | grep -c via) != %d ] || exit 0; sleep 0.02; done; false", count)
 	}
 	for range 1000 {
 		simulate()
@@ -267,5 +270,5 @@ func (s *site) timeAThousandNodes(n *cluster.Node) {
 	routes(1002)
 	time.Sleep(time.Second)
 	h.Logf("one more node: %d requests, and these changes in the kernel:\n%s", proxy.Variables.Load()-before,
-		h.Sh("grep -hE 'cmx|element' %s %s", monitors[0].Log, monitors[1].Log))
+		h.Sh("grep -hE 'cmxv|element' %s %s", monitors[0].Log, monitors[1].Log))
 }

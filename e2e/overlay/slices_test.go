@@ -64,7 +64,7 @@ func powerOff(n *cluster.Node) {
 	n.Agent.Stop(syscall.SIGKILL)
 	n.PowerOff()
 	n.Sh(`for link in $(ls /sys/class/net | grep ^cmx); do ip link del $link; done
-		nft flush ruleset; ip route flush proto 99; iptables -P FORWARD DROP; echo 0 >/proc/sys/net/ipv4/ip_forward`)
+		nft flush ruleset; ip route flush proto 217; iptables -P FORWARD DROP; echo 0 >/proc/sys/net/ipv4/ip_forward`)
 }
 
 func (s *life) rebootWithNoServer() {

@@ -190,7 +190,7 @@ func (s *site) mends(k *kind) {
 	for _, harm := range []string{
 		"ip link del " + tunnel,
 		"ip link del cmxb-" + id,
-		"ip route flush proto 99; ip -6 route flush proto 99; nft flush table inet cnimux-overlay-" + id + "; iptables -F FORWARD",
+		"ip route flush proto 217; ip -6 route flush proto 217; nft flush table inet cnimux-overlay-" + id + "; iptables -F FORWARD",
 	} {
 		n.Sh("%s", harm)
 		s.h.Eventually("the agent to mend: "+harm, cluster.Patience, func() error {
@@ -227,6 +227,6 @@ func (s *site) failsClosed(k *kind) {
 	refusal, _ := n.Container("refused", "cluster", "vault").Call("add")
 	h.Contains(refusal, "this node has no WireGuard")
 	h.Must(n.Agent.Signal(syscall.SIGSTOP))
-	n.Sh("ip route flush proto 99")
+	n.Sh("ip route flush proto 217")
 	h.Equal("it leaks with no tunnel and no routes", leaks(), false)
 }

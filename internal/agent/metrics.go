@@ -139,18 +139,20 @@ func (m *metrics) setPools(uses []ipam.Use) {
 }
 
 func (m *metrics) setAllocations(records iter.Seq[*tracked]) {
-	defer m.replace(m.allocations, m.attachments)()
-	for _, state := range []string{engine.Whole, engine.HalfMade, engine.Stale, engine.Unseen, engine.Unreadable} {
-		m.allocations.WithLabelValues(state)
-	}
+	states, networks := map[string]float64{}, map[string]float64{}
 	for t := range records {
-		if t.condition == "" {
-			continue
+		if states[t.condition]++; t.condition != "" {
+			for _, network := range t.networks {
+				networks[network]++
+			}
 		}
-		m.allocations.WithLabelValues(t.condition).Inc()
-		for _, network := range t.networks {
-			m.attachments.WithLabelValues(network).Inc()
-		}
+	}
+	defer m.replace(m.attachments)()
+	for _, state := range []string{engine.Whole, engine.HalfMade, engine.Stale, engine.Unseen, engine.Unreadable} {
+		m.allocations.WithLabelValues(state).Set(states[state])
+	}
+	for network, count := range networks {
+		m.attachments.WithLabelValues(network).Set(count)
 	}
 }
 

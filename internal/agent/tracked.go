@@ -42,6 +42,12 @@ func (t *tracked) currentMark() mark {
 	return mark{t.store.Written(t.key), stat.Ino}
 }
 
+func (t *tracked) noteChange(now time.Time) {
+	if mark := t.currentMark(); mark != t.mark {
+		t.mark, t.due, t.failures = mark, now, 0
+	}
+}
+
 func (t *tracked) noteFlaps(links []string, now time.Time) {
 	for _, link := range links {
 		if slices.Contains(t.hostLinks, link) && !slices.Contains(t.flapped, link) {

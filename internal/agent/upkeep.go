@@ -7,6 +7,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -18,8 +19,9 @@ import (
 	"github.com/cnimux/cnimux/internal/sandbox"
 )
 
-// Each round only stats a record and its namespace. It looks closer when either
-// has changed, and otherwise seldom, so that an idle node costs next to nothing.
+// Each round only stats the folders of records and namespaces, and their files
+// if one has changed. It looks closer at a record when that or its namespace has
+// changed, and otherwise seldom, so that an idle node costs next to nothing.
 const (
 	lookEvery    = 5 * time.Minute
 	firstLookGap = 2 * time.Second
@@ -73,6 +75,7 @@ type recordID struct {
 type upkeep struct {
 	*Agent
 	records    map[recordID]*tracked
+	folders    map[string]time.Time // when each was last written
 	lastCanary time.Time
 }
 
@@ -82,7 +85,13 @@ func newUpkeep(a *Agent) *upkeep {
 
 func (u *upkeep) run(ctx context.Context) error {
 	now, stateDirs := time.Now(), u.Site.StateDirs()
-	faults := []error{u.list(stateDirs)}
+	var unlisted error
+	changed := u.foldersChanged(stateDirs, now)
+	if changed {
+		if unlisted = u.list(stateDirs); unlisted != nil {
+			u.folders = nil
+		}
+	}
 	flapped, canary := u.flaps.take(now), u.pickCanary(now)
 	dockerIsStarting := false
 	if socket, err := os.Stat(docker.Socket); err == nil {
@@ -92,8 +101,8 @@ func (u *upkeep) run(ctx context.Context) error {
 	group.SetLimit(workers)
 	for _, t := range u.records {
 		t.noteFlaps(flapped, now)
-		if mark := t.currentMark(); mark != t.mark {
-			t.mark, t.due, t.failures = mark, now, 0
+		if changed {
+			t.noteChange(now)
 		}
 		awaitsDocker := dockerIsStarting && t.condition == engine.Unseen && docker.Manages(t.netns)
 		if !t.due.After(now) || awaitsDocker {
@@ -109,7 +118,30 @@ func (u *upkeep) run(ctx context.Context) error {
 	}
 	u.metrics.setAllocations(maps.Values(u.records))
 	u.metrics.readJournals(stateDirs)
-	return errors.Join(append(faults, u.firstFault())...)
+	return errors.Join(unlisted, u.firstFault())
+}
+
+// foldersChanged rests on every call making a lock file, and every runtime removing its namespace's.
+func (u *upkeep) foldersChanged(stateDirs []string, now time.Time) bool {
+	folders := map[string]time.Time{}
+	for _, dir := range stateDirs {
+		folders[dir] = time.Time{}
+	}
+	for _, t := range u.records {
+		dir, _ := filepath.Split(t.netns)
+		folders[dir] = time.Time{}
+	}
+	recent := false
+	for dir := range folders {
+		if info, err := os.Stat(dir); err == nil {
+			folders[dir] = info.ModTime()
+			// A further write within the clock's tick would leave the time as it is.
+			recent = recent || now.Sub(info.ModTime()).Abs() < 2*firstLookGap
+		}
+	}
+	same := maps.EqualFunc(folders, u.folders, time.Time.Equal)
+	u.folders = folders
+	return recent || !same
 }
 
 // list tracks the records that have come, and drops those that have gone.

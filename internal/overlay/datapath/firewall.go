@@ -18,15 +18,19 @@ import (
 
 // firewall is an overlay's nftables table. In nft's words, with INSIDE for its bridge, its tunnel and lo:
 //
-//	arriving (before DNAT)  iif TUNNEL saddr SUBNET daddr SLICE accept;  iif TUNNEL drop
-//	                        iif INSIDE accept;  saddr SUBNET drop;  daddr SUBNET drop
+//	arriving (before DNAT)  iif BRIDGE accept
+//	                        PORT saddr @members iif UNDERLAY accept
+//	                        iif TUNNEL saddr SUBNET daddr SLICE accept;  iif TUNNEL drop
+//	                        iif lo accept;  saddr SUBNET drop;  daddr SUBNET drop
+//	                        PORT vni != VNI accept;  PORT drop
 //	nat                     oif INSIDE accept;  saddr SUBNET masquerade
 //	leaving (after SNAT)    oif INSIDE accept;  saddr SUBNET drop;  daddr SUBNET drop
-//	input and forward       VXLAN saddr @members iif UNDERLAY accept;  VXLAN drop
 //
 // So no packet outside the tunnel ever bears an address of the overlay's. Mapped
-// ports and masqueraded replies pass, as outside they bear the node's. The rules
-// in forward keep a task from sending VXLAN that its node would masquerade.
+// ports and masqueraded replies pass, as outside they bear the node's. The rules for
+// VXLAN's port also keep a task from sending what its node would masquerade, and
+// drop a fragment that is too short to show its VNI. Each chain and rule costs every
+// packet some time, so the overlay's own traffic meets few.
 type firewall struct {
 	table   *nftables.Table
 	members *nftables.Set
@@ -49,18 +53,22 @@ func (s Spec) firewall() firewall {
 		header := nftables.Chain{Table: table, Name: name, Type: kind, Hooknum: hook, Priority: &priority}
 		f.chains = append(f.chains, chain{header, slices.Concat(rules...)})
 	}
+	bridge := BridgeOf(s.Network)
+	tunnel, _ := s.tunnels()
+	inside := accepting(expr.MetaKeyOIFNAME, tunnel, bridge, "lo")
 	const filter, afterSNAT = nftables.ChainTypeFilter, 110
-	add("arriving", filter, nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw,
-		s.fromTunnel(), s.inside(expr.MetaKeyIIFNAME), s.strays())
-	add("leaving", filter, nftables.ChainHookPostrouting, afterSNAT, s.inside(expr.MetaKeyOIFNAME), s.strays())
-	if s.Masquerade {
-		add("nat", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, *nftables.ChainPriorityNATSource,
-			s.inside(expr.MetaKeyOIFNAME), s.masquerading())
-	}
+	var fromMembers, fromOthers []rule // WireGuard knows its own
 	if !s.WireGuard {
 		f.members = &nftables.Set{Table: table, Name: "members", ID: 1, KeyType: headerOf(s.Address).keyType}
-		add("input", filter, nftables.ChainHookInput, *nftables.ChainPriorityFilter, s.fromMembers(f.members))
-		add("forward", filter, nftables.ChainHookForward, *nftables.ChainPriorityFilter, s.fromMembers(f.members))
+		fromMembers, fromOthers = s.admittingVXLAN(f.members)
+	}
+	add("arriving", filter, nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw,
+		accepting(expr.MetaKeyIIFNAME, bridge), fromMembers, s.fromTunnel(),
+		accepting(expr.MetaKeyIIFNAME, "lo"), s.strays(), fromOthers)
+	add("leaving", filter, nftables.ChainHookPostrouting, afterSNAT, inside, s.strays())
+	if s.Masquerade {
+		add("nat", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, *nftables.ChainPriorityNATSource,
+			inside, s.masquerading())
 	}
 	return f
 }
@@ -79,9 +87,8 @@ func (s Spec) fromTunnel() (rules []rule) {
 	return append(rules, slices.Concat(arrives, drop))
 }
 
-func (s Spec) inside(direction expr.MetaKey) (rules []rule) {
-	tunnel, _ := s.tunnels()
-	for _, name := range []string{BridgeOf(s.Network), tunnel, "lo"} {
+func accepting(direction expr.MetaKey, devices ...string) (rules []rule) {
+	for _, name := range devices {
 		rules = append(rules, slices.Concat(device(direction, name), accept))
 	}
 	return rules
@@ -101,22 +108,21 @@ func (s Spec) masquerading() (rules []rule) {
 	return rules
 }
 
-func (s Spec) fromMembers(members *nftables.Set) []rule {
-	const destinationPort, vni = 2, 12 // places from the start of the UDP header
-	transport := func(offset uint32, value []byte) rule {
-		load := &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: offset, Len: uint32(len(value))}
-		return equals(load, value...)
-	}
-	isVXLAN := slices.Concat(
+func (s Spec) admittingVXLAN(members *nftables.Set) (fromMembers, fromOthers []rule) {
+	// These are places from the start of the UDP header.
+	port := &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: 2, Len: 2}
+	vni := &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: 12, Len: 3}
+	toPort := slices.Concat(
 		equals(&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1}, unix.IPPROTO_UDP),
-		transport(destinationPort, binaryutil.BigEndian.PutUint16(uint16(s.Port))),
-		transport(vni, binaryutil.BigEndian.PutUint32(uint32(s.VNI))[1:]))
+		equals(port, binaryutil.BigEndian.PutUint16(uint16(s.Port))...))
+	otherVNI := rule{vni, &expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: binaryutil.BigEndian.PutUint32(uint32(s.VNI))[1:]}}
 	h := headerOf(s.Address)
 	genuine := append(h.load(h.source), &expr.Lookup{SourceRegister: 1, SetName: members.Name, SetID: members.ID})
 	if s.Arrival != "" {
 		genuine = append(genuine, device(expr.MetaKeyIIFNAME, s.Arrival)...)
 	}
-	return []rule{slices.Concat(isVXLAN, genuine, accept), slices.Concat(isVXLAN, drop)}
+	return []rule{slices.Concat(toPort, genuine, accept)},
+		[]rule{slices.Concat(toPort, otherVNI, accept), slices.Concat(toPort, drop)}
 }
 
 // header is where a family keeps its addresses.

@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	protocol     = 99 // marks the overlay's routes
+	protocol     = 217 // marks the overlay's routes; no routing daemon has it
 	tunnelMetric = 100
 	closedMetric = 4000
 )
