@@ -56,10 +56,10 @@ func New(options Options) *Agent {
 	a := &Agent{Options: options, metrics: newMetrics()}
 	const tick, rarely = 2 * time.Second, 5 * time.Minute
 	// In the order in which Once runs them. Each is woken by what it depends on.
-	publish := &task{name: "publish", run: a.publish, every: tick, remote: true, optional: true}
+	publish := &task{name: "publish", run: a.publish, every: rarely, remote: true, optional: true}
 	offers := &task{name: "offers", run: a.offering(), every: tick}
 	overlays := &task{name: "overlays", run: a.convergeOverlays, every: 5 * time.Second}
-	install := &task{name: "networks", run: a.installNetworks, every: 10 * time.Second}
+	install := &task{name: "networks", run: a.installNetworks, every: 30 * time.Second}
 	a.tasks = []*task{
 		{name: "identity", run: a.readSelf, every: rarely, remote: true, optional: true},
 		{name: "meta", run: a.readMeta, every: tick, remote: true, optional: true},
@@ -78,7 +78,7 @@ func New(options Options) *Agent {
 	}
 	a.self.wakes(overlays)
 	a.slices.wakes(overlays)
-	a.meta.wakes(install)
+	a.meta.wakes(install, publish)
 	a.networks.wakes(install)
 	a.absent.wakes(overlays, offers)
 	a.unusable.wakes(offers)

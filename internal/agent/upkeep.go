@@ -23,8 +23,9 @@ import (
 // if one has changed. It looks closer at a record when that or its namespace has
 // changed, and otherwise seldom, so that an idle node costs next to nothing.
 const (
-	lookEvery    = 5 * time.Minute
-	firstLookGap = 2 * time.Second
+	lookEvery      = 10 * time.Minute
+	firstLookGap   = 2 * time.Second // after one that left something to do
+	longestLookGap = 5 * time.Minute
 	// canaryEvery is how often one allocation's rules on the host are checked. A flush takes everyone's.
 	canaryEvery = time.Minute
 	// dockerStart is how long dockerd may take to bring its containers back.
@@ -213,7 +214,7 @@ func (u *upkeep) look(ctx context.Context, t *tracked) {
 	t.fault = err
 	if done == later || err != nil {
 		t.failures++
-		t.due = time.Now().Add(backOff(firstLookGap, lookEvery, t.failures))
+		t.due = time.Now().Add(backOff(firstLookGap, longestLookGap, t.failures))
 	} else {
 		t.failures, t.suspect, t.flapped = 0, false, nil
 		t.due = time.Now().Add(lookEvery - time.Since(t.phase)%lookEvery)
