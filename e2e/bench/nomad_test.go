@@ -59,7 +59,7 @@ func (b bench) fiftyOnNomad() {
 	for round := range n {
 		for turn := range modes {
 			i := (round + turn) % len(modes)
-			started, stopped := run(fmt.Sprint("job", round, turn), modes[i], 50)
+			started, stopped := run(fmt.Sprintf("job%d-%d", round, turn), modes[i], 50)
 			start[i], stop[i] = append(start[i], started), append(stop[i], stopped)
 		}
 	}
