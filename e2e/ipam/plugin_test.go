@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/hashicorp/nomad/api"
+
 	"github.com/cnimux/cnimux/e2e/cluster"
 	"github.com/cnimux/cnimux/e2e/rig"
 )
@@ -183,4 +185,28 @@ func (s *site) namesAWeakToken() {
 	h.Write(tokenFile, good)
 	s.ok(c, "DEL") // the next call delivers what waits
 	s.awaitLeases("weak")
+}
+
+// fillsBlocksOfALargePool takes more addresses than one bookmark's block has room for.
+func (s *site) fillsBlocksOfALargePool() {
+	h, node := s.h, s.nodes[2]
+	const leases, adds = 1000, 90
+	taken := map[string]bool{}
+	for i := range leases {
+		n := 2 + 8*i
+		taken[fmt.Sprintf("10.13.%d.%d", n>>8, n&255)] = true
+		_, _, err := s.API.Variables().Create(&api.Variable{
+			Path: fmt.Sprintf("ipam/large/010-013-%03d-%03d", n>>8, n&255), Items: api.VariableItems{"format": "1", "state": "held"},
+		}, &api.WriteOptions{Namespace: "cnimux"})
+		h.Must(err)
+	}
+	bookmarks := map[string]bool{}
+	for i := range adds {
+		address := s.ok(bare(node, fmt.Sprint("large", i), "large", `"subnet": "10.13.0.0/19", "probe": "0s", `+reaching(tokenFile)), "ADD")[0]
+		h.Equal(address+" was taken", taken[address], false)
+		taken[address] = true
+		bookmarks[node.Sh("cat %s/ipam/bookmarks/large-32 2>/dev/null || true", rig.StateDir)] = true
+	}
+	delete(bookmarks, "")
+	h.Equal("the bookmark has moved on", len(bookmarks) > 1, true)
 }

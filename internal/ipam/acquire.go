@@ -21,6 +21,8 @@ const (
 	maxInFlight = 10 * time.Minute
 	// window is how many addresses are looked at in one request.
 	window = 64
+	// windows is how many are tried before the whole pool is listed.
+	windows = 3
 	// maxAnswered is how many addresses one ADD passes over before it suspects the link.
 	maxAnswered = 256
 )
@@ -76,9 +78,8 @@ func (a *adder) leaseAny(ctx context.Context, set rangeSet) (netip.Addr, error) 
 	var answered []netip.Addr
 	reclaimed := false
 	for misses := 0; len(answered) < maxAnswered; {
-		const windows = 3
 		whole := misses >= windows
-		candidates, listing, err := a.listCandidates(ctx, set, whole, random)
+		candidates, listing, err := a.listCandidates(ctx, set, misses, random)
 		if err != nil {
 			return netip.Addr{}, err
 		}
@@ -113,14 +114,17 @@ func (a *adder) leaseAny(ctx context.Context, set rangeSet) (netip.Addr, error) 
 }
 
 func (a *adder) listCandidates(
-	ctx context.Context, set rangeSet, whole bool, random *rand.Rand,
+	ctx context.Context, set rangeSet, misses int, random *rand.Rand,
 ) (spans, nomad.Listing, error) {
-	if whole {
+	if bookmark := a.bookmark(set); bookmark.IsValid() && misses == 0 {
+		return a.listBlock(ctx, set, bookmark)
+	} else if misses >= windows {
 		listing, err := a.cluster.store.List(ctx, poolPath(a.cfg.Pool))
 		return set.usable, listing, err
 	}
 	candidates := set.usable.stretch(window, random)
 	listing, err := a.cluster.store.Page(ctx, leasePath(a.cfg.Pool, candidates[0].first), window)
+	a.keepBookmark(set, listing)
 	return candidates, listing, err
 }
 
