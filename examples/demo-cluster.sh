@@ -42,7 +42,7 @@ make_host() {
 	exec 3<&- 4<&- 5<&- 6<&- 7<&-
 	export PATH=/opt/demo/bin:$PATH TMPDIR=/run NOMAD_CLI_NO_COLOR=1 NOMAD_CLI_SHOW_HINTS=false
 	cd /opt/demo
-	umount -nl /sys # and with it the machine's cgroups
+	while mountpoint -q /sys; do umount -nl /sys; done # and with it the machine's cgroups
 	ip link set lo up
 	ip link add uplink0 up address 02:00:00:00:00:01 type bridge
 	ip link add storage0 up type bridge

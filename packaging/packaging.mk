@@ -1,7 +1,7 @@
 # Installing and packaging. install.sh reads DESTDIR, PREFIX and CNI_BIN_DIR,
 # which make passes on from its command line.
 ARCHES := amd64 arm64
-PROGRAMS := $(addprefix bin/,$(notdir $(wildcard plugins/* cmd/*)))
+PROGRAMS := $(patsubst %/main.go,bin/%,$(patsubst cmd/%,%,$(patsubst plugins/%,%,$(wildcard plugins/*/main.go cmd/*/main.go))))
 
 .PHONY: install uninstall dist test-dist lint-workflow
 

@@ -14,7 +14,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, demo, test, test-race, test-kills, test-nomad, test-docker, test-ipam, test-vm, test-dist]
+        target: [lint, demo, test, test-race, test-kills, test-nomad, test-docker, test-ipam, test-agent, test-overlay, test-vm, test-dist]
     runs-on: ubuntu-latest
     timeout-minutes: 60
     # The fixtures install Debian's packages, and the tests make namespaces and mounts.
