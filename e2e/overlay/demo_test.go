@@ -15,14 +15,14 @@ func TestTheClusterDemoShowsEachStepAndLeavesNothing(t *testing.T) {
 	rig.Run(t, func(h *rig.Host) {
 		plugin, err := os.Readlink(rig.BinDir + "/cnimux")
 		h.Must(err)
-		const host = "ip -br link; ip netns; cat /proc/self/mounts; find /var/lib /run /opt; cat /proc/[0-9]*/comm | sort"
+		const host = "ip -br link; ip netns; cat /proc/self/mounts; find /var/lib /run /opt; cat /proc/[0-9]*/comm"
 		before := h.Sh(host)
 		out := h.Sh("%s %s", rig.Quote(filepath.Join(rig.Root(), "examples", "demo-cluster.sh")), filepath.Dir(plugin))
 		h.Log("\n" + out)
 		h.Equal("the host after the demo", h.Sh(host), before)
 
 		calls := regexp.MustCompile(`probe dial (\S+):5432\n(\S+)`).FindAllStringSubmatch(out, -1)
-		leases := regexp.MustCompile(`(?m)^db +(10\.21\S+) .*(node\d).*database`).FindAllStringSubmatch(out, -1)
+		leases := regexp.MustCompile(`(?m)^db +(10\.21\S+) .*database +(node\d)`).FindAllStringSubmatch(out, -1)
 		if len(calls) != 3 || len(leases) != 2 {
 			h.Fatalf("calls %q, leases %q", calls, leases)
 		}
