@@ -15,6 +15,7 @@ import (
 	"github.com/santhosh-tekuri/jsonschema/v6"
 
 	"github.com/cnimux/cnimux/internal/ipam"
+	"github.com/cnimux/cnimux/internal/overlay"
 )
 
 const schemaFile = "../../docs/cnimux.schema.json"
@@ -30,7 +31,7 @@ func validate(schema *jsonschema.Schema, text string) error {
 	return schema.Validate(must(jsonschema.UnmarshalJSON(strings.NewReader(text))))
 }
 
-func TestTheSchemaHasTheKeysOfCnimuxIPAM(t *testing.T) {
+func TestTheSchemaHasTheOtherPluginsKeys(t *testing.T) {
 	var schema struct {
 		Defs map[string]struct{ Properties map[string]any } `json:"$defs"`
 	}
@@ -41,11 +42,16 @@ func TestTheSchemaHasTheKeysOfCnimuxIPAM(t *testing.T) {
 	if !slices.Equal(got, want) {
 		t.Errorf("the schema has %v, the plugin %v", got, want)
 	}
+	for _, key := range overlay.Keys {
+		if schema.Defs["overlay"].Properties[key] == nil {
+			t.Errorf("the schema lacks the overlay's key %q", key)
+		}
+	}
 }
 
 func TestTheSchemaJudgesAPluginWhereverItStands(t *testing.T) {
 	leased := func(keys string) string { return `{"type": "macvlan", "ipam": {"type": "cnimux-ipam", ` + keys + `}}` }
-	overlay := func(keys string) string { return `{"type": "cnimux-overlay", ` + keys + `}` }
+	meshed := func(keys string) string { return `{"type": "cnimux-overlay", ` + keys + `}` }
 	const subnet = `"subnet": "10.0.0.0/16"`
 	good := []string{
 		`{"type": "bridge", "anything": 1, "ipam": {"type": "host-local", "anything": 1}}`,
@@ -53,8 +59,8 @@ func TestTheSchemaJudgesAPluginWhereverItStands(t *testing.T) {
 		leased(subnet + `, "rangeStart": "10.0.0.9", "rangeEnd": "10.0.0.99", "gateway": "10.0.0.1", "routes": [{"dst": "0.0.0.0/0"}]`),
 		leased(`"ranges": [[{"subnet": "fd00::/64"}]], "pool": "a", "exclude": ["fd00::9", "fd00::/120"], "probe": "1s",
 			"sticky": true, "keepFor": "1h30m", "failover": true, "nomad": {"tokenFile": "/t"}`),
-		overlay(`"subnetIPv6": "fd00::/48"`),
-		overlay(subnet + `, "nodePrefix": 26, "nodePrefixIPv6": 80, "vni": 7, "port": 4789, "mtu": 1400, "encrypt": true,
+		meshed(`"subnetIPv6": "fd00::/48"`),
+		meshed(subnet + `, "nodePrefix": 26, "nodePrefixIPv6": 80, "vni": 7, "port": 4789, "mtu": 1400, "encrypt": true,
 			"masquerade": false, "device": "eth0", "dns": {"nameservers": ["10.0.0.1"]}, "capabilities": {"ips": true}`),
 	}
 	bad := []string{
@@ -64,10 +70,10 @@ func TestTheSchemaJudgesAPluginWhereverItStands(t *testing.T) {
 		leased(subnet + `, "keepFor": "7d"`),
 		leased(subnet + `, "failover": true`),
 		leased(subnet + `, "nomad": {"token": "t"}`),
-		overlay(`"vni": 7`),
-		overlay(`"subnet": "fd00::/48"`),
-		overlay(subnet + `, "nodePrefix": "24"`),
-		overlay(subnet + `, "encrypted": true`),
+		meshed(`"vni": 7`),
+		meshed(`"subnet": "fd00::/48"`),
+		meshed(subnet + `, "nodePrefix": "24"`),
+		meshed(subnet + `, "encrypted": true`),
 	}
 	places := []string{
 		`%s`,
