@@ -41,19 +41,20 @@ func (s *site) timesADD(alloc *cluster.Alloc) {
 	const keys = `"subnet": "10.11.0.0/16", "probe": "0s", `
 	node := s.nodes[0]
 	leasing := func(name, ipamType, nomad string) call {
-		c, _ := s.plugged(node, name, name, macvlan(ipamType, keys+`"pool": "big", `+nomad))
+		c, _ := s.plugged(node, name, name, macvlan(ipamType, keys+nomad))
 		c.id = alloc.ID
 		return c
 	}
-	// A store is one namespace's, and no request looks beyond its own.
+	// A store is one namespace's, and no request looks beyond its own. Each has a
+	// pool of its name, as a node's bookmarks go by the pool.
 	s.ctl("setup --variables-namespace crowded")
 	s.ctl("setup") // to point the policies at the first again
-	crowded := `"nomad": {"variablesNamespace": "crowded", ` + reaching(rig.Scratch + "/crowded")[len(`"nomad": {`):]
+	crowded := `"pool": "crowded", "nomad": {"variablesNamespace": "crowded", ` + reaching(rig.Scratch + "/crowded")[len(`"nomad": {`):]
 	s.h.Write(rig.Scratch+"/crowded", s.Token("crowded", s.policyFor("crowded")).SecretID)
 	s.crowd("crowded", 10_000)
 	contenders := []call{
 		leasing("local", "host-local", reaching(tokenFile)),
-		leasing("empty", "cnimux-ipam", reaching(tokenFile)),
+		leasing("empty", "cnimux-ipam", `"pool": "cnimux", `+reaching(tokenFile)),
 		leasing("crowded", "cnimux-ipam", crowded),
 	}
 	rounds, err := strconv.Atoi(os.Getenv("ROUNDS"))
@@ -81,7 +82,8 @@ func (s *site) timesADD(alloc *cluster.Alloc) {
 	p := node.StartProxy()
 	s.h.Write(tokenFile, s.Token("both", s.policyFor("crowded")+s.policyFor("cnimux")).SecretID)
 	for _, namespace := range []string{"cnimux", "crowded"} {
-		c := bare(node, alloc.ID, "counted", keys+fmt.Sprintf(`"pool": "big", "nomad": {"variablesNamespace": %q, `, namespace)+through(p)[len(`"nomad": {`):])
+		store := fmt.Sprintf(`"pool": %q, "nomad": {"variablesNamespace": %[1]q, `, namespace)
+		c := bare(node, alloc.ID, "counted", keys+store+through(p)[len(`"nomad": {`):])
 		var most int64
 		for range rounds {
 			p.Requests.Store(0)
@@ -109,7 +111,7 @@ func (s *site) crowd(namespace string, count int) {
 				n := 2 + 6*i
 				address := netip.AddrFrom4([4]byte{10, 11, byte(n >> 8), byte(n)})
 				variable := &api.Variable{
-					Path:  fmt.Sprintf("ipam/big/010-011-%03d-%03d", n>>8, n&255),
+					Path:  fmt.Sprintf("ipam/%s/010-011-%03d-%03d", namespace, n>>8, n&255),
 					Items: api.VariableItems{"format": "1", "state": "held", "claim": "crowd", "address": address.String()},
 				}
 				if _, _, err := s.API.Variables().Create(variable, &api.WriteOptions{Namespace: namespace}); err != nil {
