@@ -33,7 +33,9 @@ func TestRepairRestoresTheNetworksAfterDockerRestarts(t *testing.T) {
 			h.Equal("links in the new namespace", alloc.Links(), "[]")
 		}
 		h.Equal("would repair", strings.Count(h.Sh("cnimuxctl repair --all --dry-run"), "would-repair"), 2)
-		h.Equal("repaired", strings.Count(h.Sh("cnimuxctl repair --all"), "repaired"), 2)
+		byTheGuide := h.Sh("%s", strings.ReplaceAll(h.Guide("docker.md", "Restarts")[0].Script, "sudo ", ""))
+		h.Contains(byTheGuide, "half-made")
+		h.Equal("repaired", strings.Count(byTheGuide, "repaired"), 2)
 		whole := func() {
 			h.Helper()
 			for i, alloc := range allocs {

@@ -65,8 +65,11 @@ func startSite(h *rig.Host, options cluster.Options) *site {
 // setUp does what the manual says.
 func (s *site) setUp() {
 	s.h.Helper()
-	s.ctl("setup")
-	s.Nomad("acl token create -name node -policy cnimux-node -t '{{.SecretID}}' >%s", tokenFile)
+	for _, step := range s.h.Guide("addresses.md", "Set-up") {
+		if out := s.h.Sh(cluster.Operator+"%s", step.Script); !rig.Shows(step.Output, out) {
+			s.h.Errorf("%s\nprinted:\n%s\nthe guide shows:\n%s", step.Script, out, step.Output)
+		}
+	}
 }
 
 // offer writes a conflist for mode "cni/on-<network>", under which jobs may ask for addresses.
