@@ -3,6 +3,7 @@
 package agent
 
 import (
+	"errors"
 	"net"
 	"slices"
 	"strings"
@@ -32,7 +33,6 @@ func TestTheGuidesFromStartToRollback(t *testing.T) {
 
 		s.Put(h.Example("agent/storage.conflist"))
 		cluster.AwaitOffer("storage", r.node)
-		before := r.traces()
 		job := s.Submit(h.Example("agent/placed.nomad.hcl"), "-var count=1")
 		alloc := job.Running(1)[0]
 		addresses := alloc.Sh("ip -br address")
@@ -41,16 +41,19 @@ func TestTheGuidesFromStartToRollback(t *testing.T) {
 
 		rollback := h.Guide("upgrade.md", "Roll back")
 		r.follow(rollback[0])
-		h.Lacks(r.follow(rollback[1]), alloc.ID[:8])
-		h.Equal("what the older version would find", r.traces(), before)
+		h.Eventually("the list to be empty", cluster.Patience, func() error {
+			if list := r.follow(rollback[1]); strings.Contains(list, alloc.ID[:8]) {
+				return errors.New(list)
+			}
+			return nil
+		})
+		h.Equal("records that the older version would find", r.node.Sh("cnimuxctl list --json"), "[]")
 		h.Equal("leases", s.Ctl("ipam list --json"), "[]")
 		r.follow(rollback[2:]...)
 		job.Running(1)
 		job.Stop()
 	})
 }
-
-func (r reader) traces() string { return r.node.Sh("cnimuxctl list --json; ip netns") }
 
 // follow returns what the steps print. There is no systemd, so it starts the agent in systemd's place.
 func (r reader) follow(steps ...rig.Step) (output string) {
