@@ -68,6 +68,20 @@ func TestGCKeepsWhatItCannotProveDead(t *testing.T) {
 	}
 }
 
+// The sockets that ADD closed hold the namespace for a moment more.
+func TestGCUndoesANamespaceThatHasOnlyJustGone(t *testing.T) {
+	rig.Run(t, func(h *rig.Host) {
+		bridges(h, 1)
+		before := h.Snapshot()
+		for i := range 20 {
+			a := h.Allocation(fmt.Sprint("alloc", i), rig.Config(`"networks": ["n1"]`))
+			a.Add()
+			h.Contains(h.Sh("ip netns del %s; cnimuxctl gc", a.Name), "undone  "+a.Name)
+		}
+		before.Restored()
+	})
+}
+
 // withoutCookies makes the kernel answer the test and its children as Linux did before 5.14.
 func withoutCookies(h *rig.Host) {
 	const load, jumpIfEqual, verdict = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, unix.BPF_RET | unix.BPF_K

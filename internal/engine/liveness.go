@@ -105,7 +105,7 @@ func (e Engine) Judge(ctx context.Context, rec *record.Record) Verdict {
 		return seen.verdict()
 	}
 	if mark := rec.Namespace.Mark; mark != 0 {
-		exists, err := sandbox.Marked(mark)
+		exists, err := sandbox.Marked(ctx, mark)
 		seen.exists, seen.proven = exists, err == nil
 	} else {
 		seen.exists = rec.Namespace.MountedElsewhere()

@@ -1,13 +1,17 @@
 package sandbox
 
 import (
+	"context"
 	"errors"
 	"math"
 	"math/rand/v2"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"github.com/cnimux/cnimux/internal/wait"
 )
 
 // firstMark is far above the ids that the kernel gives, which is the lowest free one.
@@ -33,15 +37,25 @@ func (s *Sandbox) readMark() int {
 	return 0
 }
 
-// Marked reports whether some living namespace has a mark. The caller must be
+// settled is when a namespace that had lost its last user before this process began
+// can be expected to have ended. Closed sockets hold it for some 20 ms more.
+var settled = time.Now().Add(500 * time.Millisecond)
+
+// Marked reports whether some living namespace has a mark. Until settled it waits
+// for that one to end, so many calls wait no longer than one. The caller must be
 // in the network namespace in which the mark was given.
-func Marked(mark int) (bool, error) {
+func Marked(ctx context.Context, mark int) (bool, error) {
 	const loopback = 1
-	_, err := PeerLink(mark, loopback)
-	if errors.Is(err, unix.EINVAL) {
-		return false, nil
+	ctx, cancel := context.WithDeadline(ctx, settled)
+	defer cancel()
+	for range wait.Attempts(ctx, 5*time.Millisecond, 50*time.Millisecond) {
+		if _, err := PeerLink(mark, loopback); errors.Is(err, unix.EINVAL) {
+			return false, nil
+		} else if err != nil {
+			return false, err
+		}
 	}
-	return err == nil, err
+	return true, nil
 }
 
 // PeerLink reads a link of the namespace that has an nsid in the caller's.
