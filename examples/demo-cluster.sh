@@ -192,7 +192,8 @@ demo() {
 	cat database.nomad.hcl
 	show "nomad job run -detach database.nomad.hcl"
 	show "nomad job run -detach app.nomad.hcl"
-	await "registered | grep 5432 && running app '{{.ID}}' | grep ."
+	# A service can be registered before its allocation is reported as running.
+	await "registered | grep 5432 && running database '{{.ID}}' | grep . && running app '{{.ID}}' | grep ."
 	show "$(in_app ip -4 -brief address)"
 	show "cnimuxctl ipam list"
 
