@@ -15,7 +15,9 @@ func TestTheClusterDemoShowsEachStepAndLeavesNothing(t *testing.T) {
 	rig.Run(t, func(h *rig.Host) {
 		plugin, err := os.Readlink(rig.BinDir + "/cnimux")
 		h.Must(err)
-		const host = "ip -br link; ip netns; cat /proc/self/mounts; find /var/lib /run /opt; cat /proc/[0-9]*/comm"
+		// The order of processes depends on their ids. They are read before sort becomes one of them.
+		const host = `ip -br link; ip netns; cat /proc/self/mounts; find /var/lib /run /opt
+			names=$(cat /proc/[0-9]*/comm); echo "$names" | sort`
 		before := h.Sh(host)
 		out := h.Sh("%s %s", rig.Quote(filepath.Join(rig.Root(), "examples", "demo-cluster.sh")), filepath.Dir(plugin))
 		h.Log("\n" + out)
