@@ -18,7 +18,7 @@ func TestTheFirstNetworkGuideDoesWhatItShows(t *testing.T) {
 		cnitoolsID := regexp.MustCompile(`cnitool-\w*`)
 		var ran []string
 		for _, step := range h.Guide("first-network.md", "") {
-			script := strings.ReplaceAll(step.Script, "sudo ", "")
+			script := step.Script
 			if inTask, isExec := strings.CutPrefix(script, "nomad alloc exec -job first "); isExec {
 				script = "ip netns exec " + id + " " + inTask + " | sed 's/ *$//'"
 			}
@@ -32,10 +32,8 @@ func TestTheFirstNetworkGuideDoesWhatItShows(t *testing.T) {
 			default:
 				output := cnitoolsID.ReplaceAllString(h.Sh("cd %s; %s", rig.Scratch, script), id)
 				// A link's index depends on the devices that the kernel starts with.
-				shown := regexp.MustCompile(`@if\d+`).ReplaceAllString(step.Output, "@if…")
-				if !rig.Shows(shown, output) {
-					h.Errorf("%s\nprinted:\n%s\nthe guide shows:\n%s", step.Script, output, step.Output)
-				}
+				step.Output = regexp.MustCompile(`@if\d+`).ReplaceAllString(step.Output, "@if…")
+				h.Printed(step, output)
 				ran = append(ran, script)
 			}
 		}

@@ -58,13 +58,13 @@ func TestTheGuidesFromStartToRollback(t *testing.T) {
 // follow returns what the steps print. There is no systemd, so it starts the agent in systemd's place.
 func (r reader) follow(steps ...rig.Step) (output string) {
 	r.h.Helper()
-	typed := strings.NewReplacer("sudo ", "", "/etc/default/cnimux", defaults)
 	for _, step := range steps {
 		if strings.Contains(step.Script, "systemctl ") {
 			r.restartUnit()
 			continue
 		}
-		output += r.node.Sh(cluster.Operator+"export NOMAD_ADDR=https://127.0.0.1:4646\n%s", typed.Replace(step.Script))
+		script := strings.ReplaceAll(step.Script, "/etc/default/cnimux", defaults)
+		output += r.node.Sh(cluster.Operator+"export NOMAD_ADDR=https://127.0.0.1:4646\n%s", script)
 	}
 	return output
 }
@@ -74,8 +74,8 @@ func (r reader) restartUnit() {
 		r.node.Agent.Stop(syscall.SIGTERM)
 	}
 	variables := strings.Split(strings.TrimSpace(r.h.Read(defaults)), "\n")
-	argv := slices.Concat(r.node.Prefix, []string{"env"}, variables, []string{"sh", "-c", "exec cnimux-agent $CNIMUX_AGENT_FLAGS"})
-	r.node.Agent = r.h.Start(argv[0], argv[1:]...)
+	argv := slices.Concat([]string{"env"}, variables, []string{"sh", "-c", "exec cnimux-agent $CNIMUX_AGENT_FLAGS"})
+	r.node.Agent = r.node.Start(argv...)
 	r.node.AwaitAgent("/healthz", "200 OK")
 }
 
@@ -87,8 +87,7 @@ func (r reader) startsTheAgent() {
 
 func (r reader) monitors() {
 	h := r.h
-	argv := slices.Concat(r.node.Prefix, []string{"sh", "-c", "exec " + h.Guide("monitoring.md", "")[0].Script})
-	agent := h.Start(argv[0], argv[1:]...)
+	agent := r.node.Start("sh", "-c", "exec "+h.Guide("monitoring.md", "")[0].Script)
 	defer agent.Stop(syscall.SIGTERM)
 	h.Eventually("the port to be open to another machine", cluster.Patience, func() error {
 		conn, err := net.DialTimeout("tcp", r.node.Address+":9646", time.Second)

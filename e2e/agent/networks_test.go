@@ -196,7 +196,7 @@ func (s *site) followingTheHost() {
 
 	n.Sh("ip link add spare0 up type veth peer name spare1")
 	s.h.Sh("ln -s fault %s/exotic", rig.BinDir)
-	s.h.Start(n.Prefix[0], append(n.Prefix[1:len(n.Prefix):len(n.Prefix)], rig.BinDir+"/dhcp", "daemon")...)
+	n.Start(rig.BinDir+"/dhcp", "daemon")
 	s.awaitList("spare on node2, node3:", "leased on node2, node3:", "3/3 node1, node2, node3\nleased")
 
 	n.Sh("ip link set spare0 down")

@@ -17,10 +17,10 @@ func StartConsulOn(h *rig.Host, nodes ...*Node) {
 	h.Eventually("Consul", Patience, func() error { return holds(h.Read(server.Log), "Synced node info") })
 	var agents []*rig.Process
 	for _, n := range nodes {
-		argv := slices.Concat(n.Prefix, agent, []string{
+		argv := slices.Concat(agent, []string{
 			"-data-dir", "/var/lib/consul", "-disable-host-node-id", "-bind", n.Address, "-join", ServerAddress,
 		})
-		agents = append(agents, h.Start(argv[0], argv[1:]...))
+		agents = append(agents, n.Start(argv...))
 	}
 	for i, started := range agents {
 		h.Eventually("Consul on "+nodes[i].Name, Patience, func() error { return holds(h.Read(started.Log), "Synced node info") })

@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -123,6 +124,12 @@ func (n *Node) Try(format string, args ...any) (string, error) {
 func (n *Node) Sh(format string, args ...any) string {
 	n.cluster.host.Helper()
 	return n.cluster.host.Sh("%s", prefixed(n.Prefix, fmt.Sprintf(format, args...)))
+}
+
+// Start is Host.Start on the node.
+func (n *Node) Start(argv ...string) *rig.Process {
+	n.cluster.host.Helper()
+	return n.cluster.host.Start(n.Prefix[0], slices.Concat(n.Prefix[1:], argv)...)
 }
 
 // Write is Host.Write on the node.

@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -36,6 +37,12 @@ func milliseconds(samples []time.Duration, quantile float64) float64 {
 	return slices.Sorted(slices.Values(samples))[int(quantile*float64(len(samples)-1))].Seconds() * 1000
 }
 
+// inStore points a "nomad" key at a namespace's store. Each store has a pool of
+// its name, as a node's bookmarks go by the pool.
+func inStore(namespace, nomad string) string {
+	return fmt.Sprintf(`"pool": %q, "nomad": {"variablesNamespace": %[1]q, %s`, namespace, strings.TrimPrefix(nomad, `"nomad": {`))
+}
+
 // timesADD takes turns between host-local, an empty store, and one with 10,000 leases.
 func (s *site) timesADD(alloc *cluster.Alloc) {
 	const keys = `"subnet": "10.11.0.0/16", "probe": "0s", `
@@ -45,17 +52,15 @@ func (s *site) timesADD(alloc *cluster.Alloc) {
 		c.id = alloc.ID
 		return c
 	}
-	// A store is one namespace's, and no request looks beyond its own. Each has a
-	// pool of its name, as a node's bookmarks go by the pool.
+	// A store is one namespace's, and no request looks beyond its own.
 	s.ctl("setup --variables-namespace crowded")
 	s.ctl("setup") // to point the policies at the first again
-	crowded := `"pool": "crowded", "nomad": {"variablesNamespace": "crowded", ` + reaching(rig.Scratch + "/crowded")[len(`"nomad": {`):]
 	s.h.Write(rig.Scratch+"/crowded", s.Token("crowded", s.policyFor("crowded")).SecretID)
 	s.crowd("crowded", 10_000)
 	contenders := []call{
 		leasing("local", "host-local", reaching(tokenFile)),
-		leasing("empty", "cnimux-ipam", `"pool": "cnimux", `+reaching(tokenFile)),
-		leasing("crowded", "cnimux-ipam", crowded),
+		leasing("empty", "cnimux-ipam", inStore("cnimux", reaching(tokenFile))),
+		leasing("crowded", "cnimux-ipam", inStore("crowded", reaching(rig.Scratch+"/crowded"))),
 	}
 	rounds, err := strconv.Atoi(os.Getenv("ROUNDS"))
 	if err != nil || rounds < 1 {
@@ -82,8 +87,7 @@ func (s *site) timesADD(alloc *cluster.Alloc) {
 	p := node.StartProxy()
 	s.h.Write(tokenFile, s.Token("both", s.policyFor("crowded")+s.policyFor("cnimux")).SecretID)
 	for _, namespace := range []string{"cnimux", "crowded"} {
-		store := fmt.Sprintf(`"pool": %q, "nomad": {"variablesNamespace": %[1]q, `, namespace)
-		c := bare(node, alloc.ID, "counted", keys+store+through(p)[len(`"nomad": {`):])
+		c := bare(node, alloc.ID, "counted", keys+inStore(namespace, through(p)))
 		var most int64
 		for range rounds {
 			p.Requests.Store(0)

@@ -66,9 +66,7 @@ func startSite(h *rig.Host, options cluster.Options) *site {
 func (s *site) setUp() {
 	s.h.Helper()
 	for _, step := range s.h.Guide("addresses.md", "Set-up") {
-		if out := s.h.Sh(cluster.Operator+"%s", step.Script); !rig.Shows(step.Output, out) {
-			s.h.Errorf("%s\nprinted:\n%s\nthe guide shows:\n%s", step.Script, out, step.Output)
-		}
+		s.h.Printed(step, s.h.Sh(cluster.Operator+"%s", step.Script))
 	}
 }
 

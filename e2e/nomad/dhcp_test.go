@@ -5,7 +5,6 @@ package nomad
 import (
 	"fmt"
 	"regexp"
-	"slices"
 	"strings"
 	"syscall"
 
@@ -19,8 +18,7 @@ func (f *fleet) startDHCPDaemon(node *cluster.Node) *rig.Process {
 		return regexp.MustCompile(`(?m)^` + key + `=(.*)`).FindStringSubmatch(f.h.Example("dhcp/cni-dhcp.service"))[1]
 	}
 	node.Sh("%s", command("ExecStartPre"))
-	argv := slices.Concat(node.Prefix, strings.Fields(command("ExecStart")))
-	daemon := f.h.Start(argv[0], argv[1:]...)
+	daemon := node.Start(strings.Fields(command("ExecStart"))...)
 	node.Sh("timeout 90 %s", command("ExecStartPost"))
 	return daemon
 }

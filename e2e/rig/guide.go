@@ -26,17 +26,19 @@ func (h *Host) blocks(name, heading string) (blocks []block) {
 }
 
 // Guide returns each "sh" block of a page of the manual, and each command of its
-// "console" blocks. With a heading, it takes only that section.
+// "console" blocks. With a heading, it takes only that section. The scripts lose
+// their sudo, as a test is root on its host.
 func (h *Host) Guide(name, heading string) (steps []Step) {
 	h.Helper()
+	asRoot := strings.NewReplacer("sudo ", "").Replace
 	for _, b := range h.blocks(name, heading) {
 		switch b.language {
 		case "sh":
-			steps = append(steps, Step{Script: b.text})
+			steps = append(steps, Step{Script: asRoot(b.text)})
 		case "console":
 			for _, exchange := range strings.Split("\n"+b.text, "\n$ ")[1:] {
 				command, output, _ := strings.Cut(exchange, "\n")
-				steps = append(steps, Step{command, strings.TrimSpace(output)})
+				steps = append(steps, Step{asRoot(command), strings.TrimSpace(output)})
 			}
 		}
 	}
@@ -55,6 +57,14 @@ func (h *Host) Listing(name, language string) string {
 		h.Fatalf("%s has no %s", name, language)
 	}
 	return blocks[i].text
+}
+
+// Printed fails the test unless output is what the page shows for a step.
+func (h *Host) Printed(step Step, output string) {
+	h.Helper()
+	if !Shows(step.Output, output) {
+		h.Errorf("%s\nprinted:\n%s\nthe guide shows:\n%s", step.Script, output, step.Output)
+	}
 }
 
 // Shows reports whether output is what a page shows, where "…" stands for any
