@@ -2,10 +2,8 @@ package nft
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/google/nftables/userdata"
@@ -16,7 +14,6 @@ import (
 )
 
 // This file reads and writes single elements, at a cost that does not grow with their sets.
-// The library can do neither that nor a conditional transaction, so it speaks netlink itself.
 
 // Element is one of a set or a map, in a table of the host's inet family.
 type Element struct {
@@ -62,12 +59,9 @@ func editOnce(table string, keys []Element, decide func([]*Element) (remove, add
 		}
 	}
 	remove, add := decide(held)
-	return commit(c, generation, append(
+	return commit(c, attribute(unix.NFNL_BATCH_GENID, generation), append(
 		elementRequests(unix.NFT_MSG_DELSETELEM, table, remove), elementRequests(unix.NFT_MSG_NEWSETELEM, table, add)...))
 }
-
-// closeLater does not wait. After a removal, closing any netfilter socket takes the milliseconds in which the kernel frees it.
-func closeLater(c *netlink.Conn) { go c.Close() }
 
 // Elements returns all of a set's, or none if it cannot be read.
 func Elements(table, set string) (all []Element) {
@@ -106,27 +100,6 @@ func get(c *netlink.Conn, table string, e Element) (*Element, error) {
 	return elementIn(e.Set, within(replies[0].Data[headerSize:], unix.NFTA_SET_ELEM_LIST_ELEMENTS, unix.NFTA_LIST_ELEM)), nil
 }
 
-// commit sends a transaction that holds only for a generation of the rules.
-func commit(c *netlink.Conn, generation []byte, changes []netlink.Message) error {
-	if len(changes) == 0 {
-		return nil
-	}
-	changes[len(changes)-1].Header.Flags |= netlink.Acknowledge // any error comes before that
-	bound := func(kind netlink.HeaderType, attributes []byte) []netlink.Message {
-		data := append([]byte{unix.AF_UNSPEC, unix.NFNETLINK_V0, 0, unix.NFNL_SUBSYS_NFTABLES}, attributes...)
-		return []netlink.Message{{Header: netlink.Header{Type: kind, Flags: netlink.Request}, Data: data}}
-	}
-	begin := bound(unix.NFNL_MSG_BATCH_BEGIN, attribute(unix.NFNL_BATCH_GENID, generation))
-	err := c.SetWriteBuffer(32 << 20)
-	if err == nil {
-		_, err = c.SendMessages(slices.Concat(begin, changes, bound(unix.NFNL_MSG_BATCH_END, nil)))
-	}
-	if err == nil {
-		_, err = c.Receive()
-	}
-	return err
-}
-
 // elementRequests returns one for each element. Only a new one needs more than its key.
 func elementRequests(kind uint16, table string, elements []Element) (requests []netlink.Message) {
 	for _, e := range elements {
@@ -142,51 +115,4 @@ func elementRequests(kind uint16, table string, elements []Element) (requests []
 			attribute(nested|unix.NFTA_SET_ELEM_LIST_ELEMENTS, attribute(nested|unix.NFTA_LIST_ELEM, parts))))
 	}
 	return requests
-}
-
-const (
-	headerSize = 4 // of the part of a message that names its family
-	nested     = unix.NLA_F_NESTED
-)
-
-func protocolFamily(ipv6 bool) byte {
-	if ipv6 {
-		return unix.NFPROTO_IPV6
-	}
-	return unix.NFPROTO_IPV4
-}
-
-func request(kind uint16, family byte, flags netlink.HeaderFlags, attributes ...[]byte) netlink.Message {
-	return netlink.Message{
-		Header: netlink.Header{Type: netlink.HeaderType(unix.NFNL_SUBSYS_NFTABLES<<8 | kind), Flags: netlink.Request | flags},
-		Data:   append([]byte{family, unix.NFNETLINK_V0, 0, 0}, slices.Concat(attributes...)...),
-	}
-}
-
-func attribute(kind uint16, data []byte) []byte {
-	head := binary.NativeEndian.AppendUint16(binary.NativeEndian.AppendUint16(nil, uint16(unix.NLA_HDRLEN+len(data))), kind)
-	return append(head, Key(data)...)
-}
-
-func named(kind uint16, name string) []byte { return attribute(kind, []byte(name+"\x00")) }
-
-// within returns the attribute at the end of a path of nested ones, or nil.
-func within(data []byte, path ...uint16) []byte {
-	for _, kind := range path {
-		attributes, _ := netlink.UnmarshalAttributes(data) // they are the kernel's
-		i := slices.IndexFunc(attributes, func(a netlink.Attribute) bool { return a.Type&^nested == kind })
-		if i < 0 {
-			return nil
-		}
-		data = attributes[i].Data
-	}
-	return data
-}
-
-// Key joins values as Concat joins their fields: each is padded to whole words.
-func Key(values ...[]byte) (key []byte) {
-	for _, value := range values {
-		key = append(append(key, value...), make([]byte, -len(value)&3)...)
-	}
-	return key
 }

@@ -47,22 +47,21 @@ func (ns Namespace) has(part Table, same func(Rule, *nftables.Rule) bool) (has b
 
 // Merge writes a part's chains, and makes its sets if they are missing. The rest of the table stays.
 func (ns Namespace) Merge(part Table) error {
-	return ns.with(func(c *nftables.Conn) error {
-		return Drift{Sets: part.Sets, Chains: part.Chains}.write(c, c.AddTable(part.header()))
-	})
+	return ns.commit(part.begin().queue(unix.NFT_MSG_NEWTABLE).mend(Drift{Sets: part.Sets, Chains: part.Chains}))
 }
 
 // RemoveChains deletes those of a table's chains that are there. No rule may jump to them.
 func (ns Namespace) RemoveChains(t Table) error {
 	return ns.with(func(c *nftables.Conn) error {
 		held, _ := c.ListChainsOfTableFamily(t.header().Family) // with no nftables, there are none
+		tx := t.begin()
 		for _, chain := range held {
 			if chain.Table.Name == t.Name && slices.ContainsFunc(t.Chains, func(c Chain) bool { return c.Name == chain.Name }) {
-				c.FlushChain(chain)
-				c.DelChain(&nftables.Chain{Table: chain.Table, Name: chain.Name})
+				tx.queue(unix.NFT_MSG_DELRULE, named(unix.NFTA_RULE_CHAIN, chain.Name))
+				tx.queue(unix.NFT_MSG_DELCHAIN, named(unix.NFTA_CHAIN_NAME, chain.Name))
 			}
 		}
-		return nil
+		return ns.commit(tx)
 	})
 }
 

@@ -1,10 +1,6 @@
 package nft
 
-import (
-	"slices"
-
-	"github.com/google/nftables"
-)
+import "slices"
 
 // Update is Apply for a caller that knows which table the kernel was last given. Where the two differ only in elements,
 // and in chains that were empty, it does not read the kernel's, which takes far longer than writing a few.
@@ -16,7 +12,7 @@ func (ns Namespace) Update(last, t Table) (changed bool, err error) {
 	rewrites := slices.ContainsFunc(last.Chains, func(c Chain) bool {
 		return c.Rules != nil && slices.ContainsFunc(d.Chains, c.declaredAs)
 	})
-	if !d.whole && !rewrites && ns.with(func(c *nftables.Conn) error { return d.write(c, t.header()) }) == nil {
+	if !d.whole && !rewrites && ns.commit(t.begin().mend(d)) == nil {
 		return true, nil
 	}
 	return ns.Apply(t)
