@@ -105,7 +105,7 @@ func (p party) String() string {
 func (c *Cluster) at(nodeID string, address netip.Addr) party {
 	if holder := c.View.Holder(nodeID, address); holder != nil {
 		return partyOf(holder, address)
-	} else if claims := c.View.Claims(address); claims != nil {
+	} else if claims := c.View.Claims(address); len(claims) > 0 {
 		return partyOf(claims[0].Endpoint, address)
 	}
 	node, _ := c.NodeAt(address, nodeID)

@@ -3,7 +3,6 @@ package endpoints
 import (
 	"cmp"
 	"maps"
-	"net/netip"
 	"slices"
 	"sync"
 )
@@ -13,17 +12,13 @@ import (
 type View struct {
 	node    string          // whose own endpoints it has, whatever their scope
 	covered map[folder]bool // true for one that is stale
-	all     []*Endpoint     // in no order until it is indexed
+	all     []*Endpoint     // in no order
 
 	indexing sync.Once
 	byFolder map[folder][]*Endpoint
-	claims   map[netip.Addr][]Claim
-}
 
-// Claim is an endpoint's word that it has an address.
-type Claim struct {
-	Endpoint *Endpoint
-	Address  *Address
+	sorting sync.Once
+	claims  []Claim // by address, and then the newest first
 }
 
 // NewView returns a view of some endpoints, which are all that there is in the covered scopes.
@@ -43,19 +38,12 @@ func (v *View) indexed() *View {
 		return &View{}
 	}
 	v.indexing.Do(func() {
-		v.byFolder, v.claims = map[folder][]*Endpoint{}, make(map[netip.Addr][]Claim, len(v.all))
+		v.byFolder = map[folder][]*Endpoint{}
 		for _, e := range slices.SortedFunc(slices.Values(v.all), compareEndpoints) {
 			lineage := e.folder().lineage()
 			for _, f := range slices.Compact(lineage[:]) {
 				v.byFolder[f] = append(v.byFolder[f], e)
 			}
-			for i := range e.Addresses {
-				address := e.Addresses[i].Addr()
-				v.claims[address] = append(v.claims[address], Claim{e, &e.Addresses[i]})
-			}
-		}
-		for _, claims := range v.claims {
-			slices.SortStableFunc(claims, func(a, b Claim) int { return b.Address.Since.Compare(a.Address.Since) })
 		}
 	})
 	return v
@@ -130,22 +118,6 @@ func (v *View) Find(alloc string) *Endpoint {
 		return v.all[i]
 	}
 	return nil
-}
-
-// Claims returns all that say that they have an address, on any node, the newest first.
-func (v *View) Claims(address netip.Addr) []Claim { return v.indexed().claims[address] }
-
-// Holder returns who has an address as seen from a node, or nil: the node's own allocation if the node itself
-// gave it, else the newest holder whose address means something there. The order in which news came plays no part.
-func (v *View) Holder(nodeID string, address netip.Addr) (holder *Endpoint) {
-	for _, claim := range v.Claims(address) {
-		if given := claim.Address; (given.Local || given.HostLocal) && claim.Endpoint.NodeID == nodeID {
-			return claim.Endpoint
-		} else if holder == nil && !given.Local {
-			holder = claim.Endpoint
-		}
-	}
-	return holder
 }
 
 // With returns the view with one more endpoint, in place of any that the allocation had.

@@ -18,9 +18,31 @@ type Set struct {
 	own             []endpoints.Address
 	policies        []string
 
-	host, nodes map[netip.Addr]bool
-	holders     map[netip.Addr]*endpoints.Endpoint
-	cluster     *netipx.IPSet // all of those, and every address that an allocation may have; the rest is the world
+	host, nodes addresses
+	held        addresses             // by allocations
+	holders     []*endpoints.Endpoint // of each of those
+	cluster     *netipx.IPSet         // all of those, and every address that an allocation may have; the rest is the world
+}
+
+// addresses are in order, each once.
+type addresses []netip.Addr
+
+func (a addresses) has(address netip.Addr) bool {
+	_, found := slices.BinarySearchFunc(a, address, netip.Addr.Compare)
+	return found
+}
+
+func inOrder(all []netip.Addr) addresses {
+	slices.SortFunc(all, netip.Addr.Compare)
+	return slices.Compact(all)
+}
+
+// holder returns the allocation that has an address, or nil.
+func (s *Set) holder(address netip.Addr) *endpoints.Endpoint {
+	if i, found := slices.BinarySearchFunc(s.held, address, netip.Addr.Compare); found {
+		return s.holders[i]
+	}
+	return nil
 }
 
 // match is a rule, with the addresses of its peers.
@@ -28,8 +50,8 @@ type match struct {
 	Rule
 	policy string
 
-	members map[netip.Addr]bool // the allocations that it names
-	spans   *netipx.IPSet       // the parts of the world that it names
+	members addresses     // the allocations that it names
+	spans   *netipx.IPSet // the parts of the world that it names
 }
 
 func (m *match) anyPeer(that func(Peer) bool) bool { return slices.ContainsFunc(m.Peers, that) }
@@ -80,7 +102,6 @@ func (s *Set) Policies() []string { return s.policies }
 
 // locate says who has each address. A node comes before an allocation, and this node before another.
 func (s *Set) locate(in Input) {
-	s.host, s.nodes, s.holders = map[netip.Addr]bool{}, map[netip.Addr]bool{}, map[netip.Addr]*endpoints.Endpoint{}
 	var cluster netipx.IPSetBuilder
 	cluster.AddPrefix(linkLocal) // every neighbour has such an address, and it tells nothing of who that is
 	for _, everyNeighbour := range []string{"255.255.255.255", "224.0.0.1", "ff02::1"} {
@@ -91,27 +112,26 @@ func (s *Set) locate(in Input) {
 	}
 	foreseen, _ := cluster.IPSet() // it leaves out a range that is not valid
 	take := func(address netip.Addr) bool {
-		free := address.IsValid() && !linkLocal.Contains(address) && !s.host[address] && !s.nodes[address]
+		free := address.IsValid() && !linkLocal.Contains(address) && !s.host.has(address) && !s.nodes.has(address)
 		if free && !foreseen.Contains(address) {
 			cluster.Add(address)
 		}
 		return free
 	}
-	for _, address := range in.Host {
-		if address = plain(address); take(address) {
-			s.host[address] = true
-		}
-	}
-	for _, address := range in.Nodes {
-		if address = plain(address); take(address) {
-			s.nodes[address] = true
-		}
-	}
-	for _, e := range in.View.All() {
-		for _, a := range e.Addresses {
-			if address := a.Addr(); in.View.Holder(in.Self.NodeID, address) == e && take(address) {
-				s.holders[address] = e
+	takeAll := func(all []netip.Addr) (taken []netip.Addr) {
+		for _, address := range all {
+			if address = plain(address); take(address) {
+				taken = append(taken, address)
 			}
+		}
+		return inOrder(taken)
+	}
+	s.host = takeAll(in.Host)
+	s.nodes = takeAll(in.Nodes)
+	s.held, s.holders = make(addresses, 0, in.View.Len()), make([]*endpoints.Endpoint, 0, in.View.Len())
+	for address, holder := range in.View.Holders(in.Self.NodeID) {
+		if take(address) {
+			s.held, s.holders = append(s.held, address), append(s.holders, holder)
 		}
 	}
 	s.cluster, _ = cluster.IPSet()
@@ -149,11 +169,11 @@ func (s *Set) resolve(self *endpoints.Endpoint) error {
 	return nil
 }
 
-func (s *Set) membersOf(m *match, self *endpoints.Endpoint) map[netip.Addr]bool {
-	members := map[netip.Addr]bool{}
-	for address, e := range s.holders {
+func (s *Set) membersOf(m *match, self *endpoints.Endpoint) addresses {
+	members := addresses{}
+	for i, e := range s.holders {
 		if m.anyPeer(func(p Peer) bool { return p.matches(self, e) }) {
-			members[address] = true
+			members = append(members, s.held[i])
 		}
 	}
 	return members

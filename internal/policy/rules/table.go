@@ -2,7 +2,6 @@ package rules
 
 import (
 	"fmt"
-	"maps"
 	"net/netip"
 	"slices"
 
@@ -225,14 +224,7 @@ func (b *tableBuilder) peers(name string, m *match) (ways []nft.Rule) {
 	return ways
 }
 
-func (s *Set) known() map[netip.Addr]bool {
-	known := maps.Clone(s.host)
-	maps.Copy(known, s.nodes)
-	for address := range s.holders {
-		known[address] = true
-	}
-	return known
-}
+func (s *Set) known() addresses { return inOrder(slices.Concat(s.host, s.nodes, s.held)) }
 
 // set adds one to the table, unless it is there.
 func (b *tableBuilder) set(name string, ip family, fill func(*nft.Set)) nft.Set {
@@ -245,11 +237,10 @@ func (b *tableBuilder) set(name string, ip family, fill func(*nft.Set)) nft.Set 
 	return set
 }
 
-func (b *tableBuilder) addresses(name string, ip family, addresses map[netip.Addr]bool) nft.Set {
+func (b *tableBuilder) addresses(name string, ip family, all addresses) nft.Set {
 	return b.set(name, ip, func(set *nft.Set) {
 		set.Roomy = true
-		// In order, so that the same input gives an equal table.
-		for _, address := range slices.SortedFunc(maps.Keys(addresses), netip.Addr.Compare) {
+		for _, address := range all {
 			if address.Is6() == ip.is6 {
 				set.Elements = append(set.Elements, address.AsSlice())
 			}

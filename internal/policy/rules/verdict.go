@@ -97,17 +97,17 @@ func (m *match) hasPort(p Packet) bool {
 
 // hasPeer has a case for each rule that tableBuilder.peers makes.
 func (s *Set) hasPeer(m *match, p Packet) bool {
-	return m.names(All) || m.members[p.Peer] || m.names(Cluster) && s.cluster.Contains(p.Peer) ||
+	return m.names(All) || m.members.has(p.Peer) || m.names(Cluster) && s.cluster.Contains(p.Peer) ||
 		m.spans != nil && m.spans.Contains(p.Peer) && (m.Deny || !p.stampedIn6()) ||
-		m.is(Host) && s.host[p.Peer] && !p.Relayed || m.is(RemoteNode) && s.nodes[p.Peer] && !p.Relayed ||
+		m.is(Host) && s.host.has(p.Peer) && !p.Relayed || m.is(RemoteNode) && s.nodes.has(p.Peer) && !p.Relayed ||
 		m.catchesUnknown() && s.isUnknown(p)
 }
 
 func (s *Set) isUnknown(p Packet) bool {
-	if s.host[p.Peer] || s.nodes[p.Peer] {
+	if s.host.has(p.Peer) || s.nodes.has(p.Peer) {
 		return p.Relayed
 	}
-	return s.holders[p.Peer] == nil && (s.cluster.Contains(p.Peer) || p.stampedIn6())
+	return s.holder(p.Peer) == nil && (s.cluster.Contains(p.Peer) || p.stampedIn6())
 }
 
 // stampedIn6 reports whether a packet is an allocation's, though its source may be the world's.

@@ -174,12 +174,12 @@ func (p Ports) String() string {
 
 func (s *Set) packetWords(p Packet) string {
 	who := entityWords[World]
-	switch holder := s.holders[p.Peer]; {
+	switch holder := s.holder(p.Peer); {
 	case s.isUnknown(p):
 		who = "an unknown allocation"
-	case s.host[p.Peer]:
+	case s.host.has(p.Peer):
 		who = entityWords[Host]
-	case s.nodes[p.Peer]:
+	case s.nodes.has(p.Peer):
 		who = "another node"
 	case holder != nil:
 		who = text.Line(workload{namespace: holder.Namespace, job: holder.Family()}.String(), 200)
