@@ -2,7 +2,6 @@ package enforce
 
 import (
 	"context"
-	"errors"
 	"reflect"
 	"slices"
 	"time"
@@ -15,7 +14,8 @@ import (
 	"github.com/cnimux/cnimux/internal/policy/rules"
 )
 
-// Begin puts the rules in with no peers, which take most of the time and can follow while the plugins run: no task runs yet.
+// Begin puts the rules in. They leave out the allocation's own addresses, which are not known yet.
+// Nothing from or to those is judged, as it goes by lo, and the agent adds them.
 func (Step) Begin(al *step.Allocation) (*step.Early, error) {
 	if al.Policy == nil {
 		return nil, nil
@@ -26,44 +26,30 @@ func (Step) Begin(al *step.Allocation) (*step.Early, error) {
 		return nil, err
 	}
 	defer unlock()
-	e := &early{al: al}
-	if e.cluster, e.in, err = inputOnDisk(al.Store, al.Record, false); err != nil {
+	e := &early{al: al, peersOf: endpoints.Saved(string(al.Store))}
+	if e.cluster, e.in, err = inputOnDisk(al.Store, al.Record, true); err != nil {
 		return nil, err
 	}
 	set, err := rules.Compile(e.in)
 	if err != nil {
 		return nil, cni.Coded(types.ErrInvalidNetworkConfig, err)
 	}
-	e.first = &Tables{filter: set.Table()}
-	_, err = e.first.Write(al.Sandbox, nil)
-	return &step.Early{Meanwhile: e.writePeers, Finish: e.finish}, err
+	_, err = (&Tables{filter: set.Table()}).Write(al.Sandbox, nil)
+	return &step.Early{Meanwhile: e.applyHost, Finish: e.finish}, err
 }
 
 // early is what one ADD has done ahead.
 type early struct {
 	al      *step.Allocation
 	cluster *Cluster
-	in      rules.Input // without the View
-	first   *Tables
-	peersOf time.Time // when the view was saved whose peers the sandbox has; zero until it has them
+	in      rules.Input
+	peersOf time.Time // when the view was saved whose peers the sandbox has
+	onHost  bool      // the node has its table
 }
 
-// writePeers leaves out the allocation's own addresses, which are not known yet. Nothing from or to those is judged,
-// as it goes by lo, and the agent adds them. With no agent, the other records count too, and finish reads those.
-func (e *early) writePeers(context.Context) (err error) {
-	if !agentRuns() {
-		return nil
-	}
-	in, saved := e.in, endpoints.Saved(string(e.al.Store))
-	if in.View, err = viewOnDisk(e.al.Store, in.Self); err != nil {
-		return err
-	}
-	set, overLimit := rules.Compile(in)
-	_, unwritten := (&Tables{filter: set.Table()}).Write(e.al.Sandbox, e.first)
-	_, err = e.cluster.ApplyHost()
-	if err = errors.Join(overLimit, unwritten, err); err == nil {
-		e.peersOf = saved
-	}
+func (e *early) applyHost(context.Context) error {
+	_, err := e.cluster.ApplyHost()
+	e.onHost = err == nil
 	return err
 }
 
@@ -71,7 +57,7 @@ func (e *early) writePeers(context.Context) (err error) {
 func (e *early) finish(ctx context.Context) error {
 	al := e.al
 	c, in, err := inputOnDisk(al.Store, al.Record, false)
-	if err != nil || e.peersOf.IsZero() || !e.peersOf.Equal(endpoints.Saved(string(al.Store))) ||
+	if err != nil || !e.onHost || !e.peersOf.Equal(endpoints.Saved(string(al.Store))) ||
 		!reflect.DeepEqual(c, e.cluster) || !slices.Equal(in.Host, e.in.Host) || !agentRuns() {
 		return install(ctx, al)
 	}
