@@ -9,6 +9,7 @@ import (
 	"github.com/cnimux/cnimux/internal/attach/engine"
 	"github.com/cnimux/cnimux/internal/attach/planner"
 	"github.com/cnimux/cnimux/internal/attach/record"
+	"github.com/cnimux/cnimux/internal/attach/step"
 	"github.com/cnimux/cnimux/internal/cni"
 	"github.com/cnimux/cnimux/internal/linux/sandbox"
 	"github.com/cnimux/cnimux/pkg/plan"
@@ -27,6 +28,11 @@ func (c *call) add(ctx context.Context) (_ []byte, err error) {
 		return nil, cni.Coded(types.ErrInvalidNetNS, err)
 	}
 	defer ns.Close()
+	for i, s := range c.engine.Steps {
+		if reader, ok := s.(step.Reader); ok {
+			c.engine.Steps[i] = reader.ReadAhead(c.config)
+		}
+	}
 	op, err := c.engine.Begin(ctx, c.key, c.config.Timeout)
 	if err != nil {
 		return nil, err

@@ -13,6 +13,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"syscall"
 	"time"
 
@@ -33,7 +34,7 @@ import (
 func Plugin(journal engine.Journal, steps ...step.Step) cni.Plugin {
 	begin := func(r *cni.Request) *call {
 		c := newCall(r, journal)
-		c.engine.Steps = steps
+		c.engine.Steps = slices.Clone(steps)
 		return c
 	}
 	return cni.Plugin{

@@ -11,6 +11,7 @@ import (
 
 	"github.com/cnimux/cnimux/internal/attach/record"
 	"github.com/cnimux/cnimux/internal/linux/sandbox"
+	"github.com/cnimux/cnimux/pkg/config"
 )
 
 // Step is one part of what an allocation gets.
@@ -32,6 +33,12 @@ type PerNetwork interface {
 	// AfterAdd may change the attachment's progress, which is then noted.
 	AfterAdd(*Allocation, *record.Attachment) error
 	AfterDel(*Allocation, *record.Attachment) error
+}
+
+// Reader is a step that reads a large file in ADD, and can do so while Nomad is asked about the job.
+type Reader interface {
+	// ReadAhead changes nothing, and returns at once. The step that it returns serves this ADD in the receiver's place.
+	ReadAhead(*config.Config) Step
 }
 
 // Eager is a step that does a part of ADD while the plugins run.

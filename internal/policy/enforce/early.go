@@ -4,19 +4,28 @@ import (
 	"context"
 	"reflect"
 	"slices"
-	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
 
+	"github.com/cnimux/cnimux/internal/attach/record"
 	"github.com/cnimux/cnimux/internal/attach/step"
-	"github.com/cnimux/cnimux/internal/cluster/endpoints"
 	"github.com/cnimux/cnimux/internal/cni"
 	"github.com/cnimux/cnimux/internal/policy/rules"
+	"github.com/cnimux/cnimux/pkg/config"
 )
+
+// ReadAhead reads the peers.
+func (s Step) ReadAhead(cfg *config.Config) step.Step {
+	if cfg.Policy != nil {
+		s.ahead = make(chan savedView, 1)
+		go func() { s.ahead <- readView(record.Store(cfg.StateDir)) }()
+	}
+	return s
+}
 
 // Begin puts the rules in. They leave out the allocation's own addresses, which are not known yet.
 // Nothing from or to those is judged, as it goes by lo, and the agent adds them.
-func (Step) Begin(al *step.Allocation) (*step.Early, error) {
+func (s Step) Begin(al *step.Allocation) (*step.Early, error) {
 	if al.Policy == nil {
 		return nil, nil
 	}
@@ -26,15 +35,25 @@ func (Step) Begin(al *step.Allocation) (*step.Early, error) {
 		return nil, err
 	}
 	defer unlock()
-	e := &early{al: al, peersOf: endpoints.Saved(string(al.Store))}
-	if e.cluster, e.in, err = inputOnDisk(al.Store, al.Record, true); err != nil {
+	e := &early{al: al}
+	if e.cluster, e.in, err = inputOnDisk(al.Store, al.Record, false); err != nil {
+		return nil, err
+	}
+	if s.ahead != nil {
+		e.peers = <-s.ahead
+	}
+	if !e.peers.current(al.Store) {
+		e.peers = readView(al.Store)
+	}
+	if e.in.View, err = e.peers.seenBy(al.Store, e.in.Self); err != nil {
 		return nil, err
 	}
 	set, err := rules.Compile(e.in)
 	if err != nil {
 		return nil, cni.Coded(types.ErrInvalidNetworkConfig, err)
 	}
-	_, err = (&Tables{filter: set.Table()}).Write(al.Sandbox, nil)
+	e.written = &Tables{filter: set.Table()}
+	_, err = e.written.Write(al.Sandbox, nil)
 	return &step.Early{Meanwhile: e.applyHost, Finish: e.finish}, err
 }
 
@@ -43,8 +62,9 @@ type early struct {
 	al      *step.Allocation
 	cluster *Cluster
 	in      rules.Input
-	peersOf time.Time // when the view was saved whose peers the sandbox has
-	onHost  bool      // the node has its table
+	peers   savedView
+	written *Tables
+	onHost  bool // the node has its table
 }
 
 func (e *early) applyHost(context.Context) error {
@@ -53,13 +73,13 @@ func (e *early) applyHost(context.Context) error {
 	return err
 }
 
-// finish adds the check of the links' sources, unless something has changed meanwhile and all must be done again.
+// finish adds the check of the links' sources, unless something has changed meanwhile and the rules must follow.
 func (e *early) finish(ctx context.Context) error {
 	al := e.al
 	c, in, err := inputOnDisk(al.Store, al.Record, false)
-	if err != nil || !e.onHost || !e.peersOf.Equal(endpoints.Saved(string(al.Store))) ||
+	if err != nil || !e.onHost || !e.peers.current(al.Store) ||
 		!reflect.DeepEqual(c, e.cluster) || !slices.Equal(in.Host, e.in.Host) || !agentRuns() {
-		return install(ctx, al)
+		return install(ctx, al, e.written)
 	}
 	sources, err := sourcesFor(al.Sandbox, in)
 	if err == nil {

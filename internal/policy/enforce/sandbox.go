@@ -158,30 +158,9 @@ func inputOnDisk(store record.Store, rec *record.Record, peers bool) (c *Cluster
 	}
 	in, _ = c.Input(rec) // ADD has refused a mistake, and the agent reports one in a job that it found running
 	if in.Host, err = HostAddresses(); err == nil && peers {
-		in.View, err = viewOnDisk(store, in.Self)
+		in.View, err = readView(store).seenBy(store, in.Self)
 	}
 	return c, in, err
-}
-
-// viewOnDisk returns the endpoints that the agent last saved. The node's own come from their records if it has not
-// been running since, as after a reboot, where the same addresses go to other allocations.
-func viewOnDisk(store record.Store, self *endpoints.Endpoint) (*endpoints.View, error) {
-	view, err := endpoints.Load(string(store))
-	if err != nil || agentRuns() {
-		return view.With(*self), err
-	}
-	all := []endpoints.Endpoint{*self}
-	for _, e := range view.All() {
-		if e.NodeID != self.NodeID {
-			all = append(all, *e)
-		}
-	}
-	for rec := range store.Others(record.Key{}) {
-		if rec.Workload != nil && rec.Workload.AllocID != self.Alloc && rec.State == record.Ready && rec.Namespace.AtItsPath() {
-			all = append(all, endpoint.Of(rec, rec.Workload, config.Cilium{Labels: config.LabelsNomad}))
-		}
-	}
-	return endpoints.NewView(nil, all...), nil
 }
 
 // Try says why the kernel would not take a sandbox's rules, if it would not.

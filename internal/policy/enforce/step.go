@@ -21,7 +21,7 @@ import (
 )
 
 // Step is the engine's. The rules name no interface that they filter, so they go in before the first is made.
-type Step struct{}
+type Step struct{ ahead chan savedView }
 
 // agentPatience is how long ADD waits for a running agent that has only just been shown the "policy" key.
 const agentPatience = 5 * time.Second
@@ -70,10 +70,11 @@ func (Step) Do(ctx context.Context, al *step.Allocation) error {
 	if al.Policy == nil {
 		return nil
 	}
-	return install(ctx, al)
+	return install(ctx, al, nil)
 }
 
-func install(ctx context.Context, al *step.Allocation) error {
+// install takes last, if it is not nil, for what the sandbox has.
+func install(ctx context.Context, al *step.Allocation, last *Tables) error {
 	unlock, err := Lock(ctx, al.Store, al.Key)
 	if err != nil {
 		return err
@@ -86,7 +87,7 @@ func install(ctx context.Context, al *step.Allocation) error {
 	if _, err = c.ApplyHost(); err != nil {
 		return err
 	}
-	changed, err := write(al.Sandbox, in)
+	changed, err := write(al.Sandbox, in, last)
 	if changed && al.State == record.Ready {
 		// The agent sees the record change, and no longer counts on what it wrote itself.
 		err = cmp.Or(err, al.Enter(record.Ready))
@@ -97,11 +98,11 @@ func install(ctx context.Context, al *step.Allocation) error {
 	return err
 }
 
-func write(ns *sandbox.Sandbox, in rules.Input) (changed bool, err error) {
+func write(ns *sandbox.Sandbox, in rules.Input, last *Tables) (changed bool, err error) {
 	set, overLimit := rules.Compile(in)
 	tables, err := TablesFor(ns, in, set)
 	if err == nil {
-		changed, err = tables.Write(ns, nil)
+		changed, err = tables.Write(ns, last)
 	}
 	return changed, cmp.Or(err, overLimit)
 }
@@ -122,7 +123,7 @@ func tellNeighbours(ctx context.Context, al *step.Allocation, c *Cluster, own ru
 		defer unlock()
 		if in, _ := c.Input(rec); !agentRuns() { // one that has started meanwhile knows better
 			in.View, in.Host = own.View, own.Host
-			_, err = write(ns, in)
+			_, err = write(ns, in, nil)
 		}
 		return err
 	}
