@@ -123,7 +123,11 @@ func (ns Namespace) Apply(t Table) (changed bool, err error) {
 
 // Remove deletes the table of that name and family, if it is there.
 func (ns Namespace) Remove(t Table) error {
-	if held, _ := ns.Read(t); held == nil {
+	absent := ns.with(func(c *nftables.Conn) error {
+		_, err := c.ListTableOfFamily(t.Name, t.header().Family)
+		return err
+	})
+	if absent != nil {
 		return nil // there is none, or no nftables to have made one with
 	}
 	return ns.commit(t.begin().queue(unix.NFT_MSG_DELTABLE))

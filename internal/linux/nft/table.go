@@ -129,11 +129,18 @@ func (s Set) driftOf(held Set) (_ Set, differs bool) {
 	return s, len(s.Elements)+len(s.stale) > 0
 }
 
-// room returns the size that a new set is given, or 0 for one that the kernel is to grow.
-func (s Set) room() uint32 {
+// RoomFor returns the Size that a Roomy set is made with, or 0 if the kernel is to grow it.
+func RoomFor(elements int) uint32 {
 	const many, margin = 256, 4
-	if s.Roomy && len(s.Elements) >= many {
-		return margin * uint32(len(s.Elements))
+	if elements < many {
+		return 0
+	}
+	return margin * uint32(elements)
+}
+
+func (s Set) room() uint32 {
+	if s.Roomy {
+		return max(s.Size, RoomFor(len(s.Elements)))
 	}
 	return s.Size
 }
@@ -159,6 +166,9 @@ func (c Chain) declaredAs(held Chain) bool {
 }
 
 func without(elements, others [][]byte) [][]byte {
+	if len(elements) == 0 || len(others) == 0 {
+		return elements
+	}
 	found := make(map[string]bool, len(others))
 	for _, other := range others {
 		found[string(other)] = true

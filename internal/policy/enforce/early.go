@@ -23,8 +23,8 @@ func (s Step) ReadAhead(cfg *config.Config) step.Step {
 	return s
 }
 
-// Begin puts the rules in. They leave out the allocation's own addresses, which are not known yet.
-// Nothing from or to those is judged, as it goes by lo, and the agent adds them.
+// Begin puts the rules in, and the peers that they admit follow while the plugins run. The allocation's own addresses
+// are not known yet. Nothing from or to those is judged, as it goes by lo, and the agent adds them.
 func (s Step) Begin(al *step.Allocation) (*step.Early, error) {
 	if al.Policy == nil {
 		return nil, nil
@@ -48,13 +48,12 @@ func (s Step) Begin(al *step.Allocation) (*step.Early, error) {
 	if e.in.View, err = e.peers.seenBy(al.Store, e.in.Self); err != nil {
 		return nil, err
 	}
-	set, err := rules.Compile(e.in)
-	if err != nil {
+	if e.set, err = rules.Compile(e.in); err != nil {
 		return nil, cni.Coded(types.ErrInvalidNetworkConfig, err)
 	}
-	e.written = &Tables{filter: set.Table()}
+	e.written = &Tables{filter: e.set.Outline()}
 	_, err = e.written.Write(al.Sandbox, nil)
-	return &step.Early{Meanwhile: e.applyHost, Finish: e.finish}, err
+	return &step.Early{Meanwhile: e.complete, Finish: e.finish}, err
 }
 
 // early is what one ADD has done ahead.
@@ -63,13 +62,19 @@ type early struct {
 	cluster *Cluster
 	in      rules.Input
 	peers   savedView
+	set     *rules.Set
 	written *Tables
-	onHost  bool // the node has its table
+	done    bool // the sandbox has its peers, and the node its table
 }
 
-func (e *early) applyHost(context.Context) error {
-	_, err := e.cluster.ApplyHost()
-	e.onHost = err == nil
+func (e *early) complete(context.Context) error {
+	whole := &Tables{filter: e.set.Table()}
+	_, err := whole.Write(e.al.Sandbox, e.written)
+	if err == nil {
+		e.written = whole
+		_, err = e.cluster.ApplyHost()
+	}
+	e.done = err == nil
 	return err
 }
 
@@ -77,7 +82,7 @@ func (e *early) applyHost(context.Context) error {
 func (e *early) finish(ctx context.Context) error {
 	al := e.al
 	c, in, err := inputOnDisk(al.Store, al.Record, false)
-	if err != nil || !e.onHost || !e.peers.current(al.Store) ||
+	if err != nil || !e.done || !e.peers.current(al.Store) ||
 		!reflect.DeepEqual(c, e.cluster) || !slices.Equal(in.Host, e.in.Host) || !agentRuns() {
 		return install(ctx, al, e.written)
 	}

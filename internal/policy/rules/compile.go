@@ -32,6 +32,15 @@ func (a addresses) has(address netip.Addr) bool {
 	return found
 }
 
+// of returns those of one family.
+func (a addresses) of(ip family) addresses {
+	first6, _ := slices.BinarySearchFunc(a, netip.IPv6Unspecified(), netip.Addr.Compare)
+	if ip.is6 {
+		return a[first6:]
+	}
+	return a[:first6]
+}
+
 func inOrder(all []netip.Addr) addresses {
 	slices.SortFunc(all, netip.Addr.Compare)
 	return slices.Compact(all)

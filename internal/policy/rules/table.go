@@ -37,18 +37,24 @@ const OwnDevices = "cmx"
 // Ingress is judged before a transparent proxy redirects it, and egress once that has sent it to lo.
 // The resolver is on lo too, and what it asks upstream is judged as the task's own.
 // No name in the table, and nothing in it but numbers, comes from a job or a policy.
-func (s *Set) Table() nft.Table {
-	b := tableBuilder{Set: s, table: nft.Table{Name: TableName, Seamless: true}, made: map[string]nft.Set{}}
+func (s *Set) Table() nft.Table { return tableBuilder{Set: s}.build() }
+
+// Outline is Table with only room for the allocations that it admits, and so admits no more than that does.
+func (s *Set) Outline() nft.Table { return tableBuilder{Set: s, outline: true}.build() }
+
+func (b tableBuilder) build() nft.Table {
+	b.table, b.made = nft.Table{Name: TableName, Seamless: true}, map[string]nft.Set{}
 	b.sourceCheck()
-	b.side(s.ingress, nft.Chain{Type: nft.Filter, Hook: nft.Prerouting, Priority: nft.Mangle})
-	b.side(s.egress, nft.Chain{Type: nft.Filter, Hook: nft.Postrouting, Priority: nft.SourceNAT + 10})
+	b.side(b.ingress, nft.Chain{Type: nft.Filter, Hook: nft.Prerouting, Priority: nft.Mangle})
+	b.side(b.egress, nft.Chain{Type: nft.Filter, Hook: nft.Postrouting, Priority: nft.SourceNAT + 10})
 	return b.table
 }
 
 type tableBuilder struct {
 	*Set
-	table nft.Table
-	made  map[string]nft.Set
+	outline bool
+	table   nft.Table
+	made    map[string]nft.Set
 }
 
 // family is a version of IP.
@@ -127,15 +133,15 @@ func (b *tableBuilder) refusal() []nft.Rule {
 }
 
 // discovery is the types of ICMPv6 by which neighbours and routers, and the listeners of multicast, are found.
-var discovery = map[Direction][]byte{
-	Ingress: {130, 131, 132, 133, 134, 135, 136, 137, 143},
-	Egress:  {131, 132, 133, 135, 136, 143},
+var discovery = map[Direction][]Ports{
+	Ingress: {{ICMPv6, 130, 137}, {ICMPv6, 143, 143}},
+	Egress:  {{ICMPv6, 131, 133}, {ICMPv6, 135, 136}, {ICMPv6, 143, 143}},
 }
 
 // linkUpkeep lets through what keeps the sandbox on its links, some of it from before it has an address.
 func linkUpkeep(direction Direction) (rules []nft.Rule) {
-	for _, kind := range discovery[direction] {
-		rules = append(rules, nft.All(nft.ICMPv6(kind), nft.Accept))
+	for _, kind := range portMatches(discovery[direction]) {
+		rules = append(rules, nft.All(kind, nft.Accept))
 	}
 	udp := func(ip nft.Rule, from, to uint16) nft.Rule {
 		return nft.All(ip, nft.UDP, nft.SourcePort.Is(nft.Port(from)...), nft.DestPort.Is(nft.Port(to)...), nft.Accept)
@@ -192,7 +198,9 @@ func (b *tableBuilder) peers(name string, m *match) (ways []nft.Rule) {
 		if m.Direction == Ingress {
 			itself = ip.dscp.IsNot(ip.stamped...)
 		}
-		if m.members != nil {
+		if m.members != nil && b.outline && !m.Deny {
+			way(peer.In(b.set(name, ip, func(set *nft.Set) { set.Roomy, set.Size = true, nft.RoomFor(len(m.members.of(ip))) })))
+		} else if m.members != nil {
 			way(peer.In(b.addresses(name, ip, m.members)))
 		}
 		cluster := func() nft.Rule { return peer.In(b.intervals("cluster", ip, b.cluster)) }
@@ -239,11 +247,10 @@ func (b *tableBuilder) set(name string, ip family, fill func(*nft.Set)) nft.Set 
 
 func (b *tableBuilder) addresses(name string, ip family, all addresses) nft.Set {
 	return b.set(name, ip, func(set *nft.Set) {
-		set.Roomy = true
-		for _, address := range all {
-			if address.Is6() == ip.is6 {
-				set.Elements = append(set.Elements, address.AsSlice())
-			}
+		all = all.of(ip)
+		set.Roomy, set.Elements = true, make([][]byte, len(all))
+		for i, address := range all {
+			set.Elements[i] = address.AsSlice()
 		}
 	})
 }

@@ -59,7 +59,7 @@ func (s *Set) judge(p Packet) Verdict {
 	}
 	always, deny, allow, job := first(side.always), first(side.deny), first(side.allow), first(side.job)
 	switch {
-	case p.Protocol == ICMPv6 && slices.Contains(discovery[side.direction], byte(p.Port)):
+	case slices.ContainsFunc(discovery[side.direction], p.goesTo):
 		return Verdict{Allowed: true, Reason: "neighbour discovery always passes"}
 	case slices.ContainsFunc(s.own, func(own endpoints.Address) bool { return own.Addr() == p.Peer }):
 		return Verdict{Allowed: true, Reason: "an allocation always reaches itself"}
@@ -90,9 +90,11 @@ func (s *Set) judge(p Packet) Verdict {
 }
 
 func (m *match) hasPort(p Packet) bool {
-	return len(m.Ports) == 0 || slices.ContainsFunc(m.Ports, func(ports Ports) bool {
-		return ports.Protocol == p.Protocol && ports.First <= p.Port && p.Port <= ports.Last
-	})
+	return len(m.Ports) == 0 || slices.ContainsFunc(m.Ports, p.goesTo)
+}
+
+func (p Packet) goesTo(ports Ports) bool {
+	return ports.Protocol == p.Protocol && ports.First <= p.Port && p.Port <= ports.Last
 }
 
 // hasPeer has a case for each rule that tableBuilder.peers makes.
