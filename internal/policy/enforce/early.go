@@ -3,6 +3,7 @@ package enforce
 import (
 	"context"
 	"reflect"
+	"runtime/debug"
 	"slices"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -17,6 +18,7 @@ import (
 // ReadAhead reads the peers.
 func (s Step) ReadAhead(cfg *config.Config) step.Step {
 	if cfg.Policy != nil {
+		debug.SetGCPercent(200) // they are all kept, so the collection that a thousand would bring on frees nothing
 		s.ahead = make(chan savedView, 1)
 		go func() { s.ahead <- readView(record.Store(cfg.StateDir)) }()
 	}
