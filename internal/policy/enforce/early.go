@@ -25,6 +25,16 @@ func (s Step) ReadAhead(cfg *config.Config) step.Step {
 	return s
 }
 
+// peers reads them again if the agent has saved others, as Nomad may have taken long to answer.
+func (s Step) peers(store record.Store) savedView {
+	if s.ahead != nil {
+		if read := <-s.ahead; read.current(store) {
+			return read
+		}
+	}
+	return readView(store)
+}
+
 // Begin puts the rules in, and the peers that they admit follow while the plugins run. The allocation's own addresses
 // are not known yet. Nothing from or to those is judged, as it goes by lo, and the agent adds them.
 func (s Step) Begin(al *step.Allocation) (*step.Early, error) {
@@ -37,15 +47,9 @@ func (s Step) Begin(al *step.Allocation) (*step.Early, error) {
 		return nil, err
 	}
 	defer unlock()
-	e := &early{al: al}
+	e := &early{al: al, peers: s.peers(al.Store)}
 	if e.cluster, e.in, err = inputOnDisk(al.Store, al.Record, false); err != nil {
 		return nil, err
-	}
-	if s.ahead != nil {
-		e.peers = <-s.ahead
-	}
-	if !e.peers.current(al.Store) {
-		e.peers = readView(al.Store)
 	}
 	if e.in.View, err = e.peers.seenBy(al.Store, e.in.Self); err != nil {
 		return nil, err

@@ -108,3 +108,15 @@ func TestOneSandboxHasOneWriter(t *testing.T) {
 		t.Error("it is still held")
 	}
 }
+
+func TestPeersThatWereReadAheadGiveWayToNewerOnes(t *testing.T) {
+	dir := t.TempDir()
+	ahead := Step{}.ReadAhead(&config.Config{StateDir: dir, Policy: &config.Policy{}}).(Step)
+	ahead.ahead <- <-ahead.ahead // it has read that there are none
+	if err := endpoints.NewView(nil, endpoints.Endpoint{Alloc: "new"}).Save(dir); err != nil {
+		t.Fatal(err)
+	}
+	if read := ahead.peers(record.Store(dir)); read.err != nil || read.view.Find("new") == nil {
+		t.Errorf("got %d peers and %v, want the new one", read.view.Len(), read.err)
+	}
+}

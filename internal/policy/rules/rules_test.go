@@ -213,6 +213,24 @@ func TestEndpointsNodesAndRangesChangeOnlyElements(t *testing.T) {
 	}
 }
 
+func TestAnOutlineLacksOnlyThePeersThatAreAdmitted(t *testing.T) {
+	in := input(t, namespace, stayOpen+"ingressDeny: "+redAPI, "job=web")
+	for i := range 300 {
+		in.View = in.View.With(endpoint("red", "web", fmt.Sprintf("10.1.%d.%d", 1+i/100, i%100)))
+	}
+	whole, outline := compile(t, in).Table(), compile(t, in).Outline()
+	lacking := map[string]uint32{}
+	for i, set := range outline.Sets {
+		if len(set.Elements) != len(whole.Sets[i].Elements) {
+			lacking[set.Name] = set.Size
+		}
+	}
+	want := map[string]uint32{"ingress-allow1-v4": 4 * 303, "ingress-job1-v4": 4 * 301}
+	if !reflect.DeepEqual(whole.Chains, outline.Chains) || !reflect.DeepEqual(lacking, want) {
+		t.Errorf("the rules differ, or the sets that lack peers have room for %v and not %v", lacking, want)
+	}
+}
+
 func TestWordsAndReasons(t *testing.T) {
 	set := compile(t, input(t, withHost, `ingress: [{fromEndpoints: [{matchLabels: {"nomad:namespace": red}}],
 		toPorts: [{ports: [{port: 80, endPort: 90, protocol: TCP}]}]}],
