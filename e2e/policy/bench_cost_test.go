@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -57,17 +58,20 @@ func TestBenchPolicy(t *testing.T) {
 			link := fmt.Sprint("eth", i)
 			flows := []flow{{h, ends[3], ends[2], ends[2].Addresses(link)[0]}, {h, ends[1], ends[0], ends[0].Addresses(link)[0]}}
 			const window = 50 * time.Millisecond
-			rounds := 4 * h.Setting("ROUNDS", 10)
-			speeds := inTurns(rounds, 2, func(i int) float64 { return flows[i].bitsPerSecond(window/5, window) / 1e9 })
-			trips := inTurns(rounds, 3, func(i int) float64 {
-				if i == 2 {
-					defer trackOnly(ends[2:]...)()
-				}
-				return flows[i%2].roundTrip(window)
-			})
+			compare := func(measure func(flow) float64) []samples {
+				return inTurns(20*h.Setting("ROUNDS", 10), 3, func(i int) float64 {
+					if i == 2 {
+						defer trackOnly(ends[2:]...)()
+					}
+					return measure(flows[i%2])
+				})
+			}
+			speeds := compare(func(f flow) float64 { return f.bitsPerSecond(window/5, window) / 1e9 })
+			trips := compare(func(f flow) float64 { return f.roundTrip(window) })
 			h.Logf("5,000 peers on %s: throughput × %s of %.1f Gbit/s; round trip × %s of %.1f µs", network,
 				speeds[1].against(speeds[0], quotient), speeds[0].percentile(50), trips[1].against(trips[0], quotient), trips[0].percentile(50))
-			h.Logf("connection tracking alone on %s: round trip × %s", network, trips[2].against(trips[0], quotient))
+			h.Logf("connection tracking alone on %s: throughput × %s; round trip × %s", network,
+				speeds[2].against(speeds[0], quotient), trips[2].against(trips[0], quotient))
 		}
 	})
 }
@@ -123,13 +127,26 @@ func holdsPeers(sandbox *rig.Namespace, count int) error {
 }
 
 // timeADD calls the plugin as Nomad would, for an allocation that has no network of its own. With policy off it does not ask Nomad.
+// With policy on it asks the node's client over mTLS, or a second one beside it that has only ACLs.
 func timeADD(h *rig.Host, s *cluster.Site, identity *cluster.Alloc) {
-	n, conflists := s.Nodes[0], []struct{ name, keys string }{{"off", ""}, {"on", `"policy": {},`}}
+	n := s.Nodes[0]
+	second := s.StartClient(cluster.ClientOptions{
+		Name: "second", Prefix: n.Prefix, Interface: cluster.Uplink, Address: n.Address, PlainHTTP: true, Config: "ports { http = 4656 }",
+	})
+	defer second.Process.Stop(syscall.SIGTERM)
+	conflists := []struct {
+		name, keys, under string
+		env               []string
+	}{
+		{"off", "", "", s.PluginEnv},
+		{"on", `"policy": {},`, "ACLs", []string{"NOMAD_ADDR=http://127.0.0.1:4656", "NOMAD_TOKEN=" + s.TokenOf("cnimux-node").SecretID}},
+		{"on", `"policy": {},`, "ACLs and mTLS", s.PluginEnv},
+	}
 	call := func(verb string, i int) (milliseconds float64) {
 		cmd := exec.Command(n.Prefix[0], append(slices.Clone(n.Prefix[1:]), rig.BinDir+"/cnimux")...)
 		cmd.Stdin = strings.NewReader(fmt.Sprintf(`{"cniVersion": "1.0.0", "name": %q, "type": "cnimux", %s "selectable": ["*"]}`,
 			conflists[i].name, conflists[i].keys))
-		cmd.Env = append(append(cmd.Environ(), s.PluginEnv...), "CNI_COMMAND="+verb, "CNI_CONTAINERID="+identity.ID,
+		cmd.Env = append(append(cmd.Environ(), conflists[i].env...), "CNI_COMMAND="+verb, "CNI_CONTAINERID="+identity.ID,
 			"CNI_NETNS=/run/netns/timed", "CNI_IFNAME=eth0", "CNI_PATH="+rig.BinDir, "CNI_ARGS=CNIMUX_NETWORKS=overlay")
 		begun := time.Now()
 		if out, err := cmd.CombinedOutput(); err != nil {
@@ -139,7 +156,7 @@ func timeADD(h *rig.Host, s *cluster.Site, identity *cluster.Alloc) {
 	}
 	timed, checked := h.Existing("timed"), false
 	timed.Path = n.Root + timed.Path
-	times := inTurns(2*h.Setting("ROUNDS", 10), len(conflists), func(i int) float64 {
+	times := inTurns(15*h.Setting("ROUNDS", 10), len(conflists), func(i int) float64 {
 		n.Sh("ip netns add timed")
 		time.Sleep(100 * time.Millisecond) // the agent and the kernel are still busy with the last one
 		took := call("ADD", i)
@@ -151,5 +168,8 @@ func timeADD(h *rig.Host, s *cluster.Site, identity *cluster.Alloc) {
 		n.Sh("ip netns del timed")
 		return took
 	})
-	h.Logf("ADD with 1,000 peers: %s ms more than %.1f ms", times[1].against(times[0], difference), times[0].percentile(50))
+	for i, on := range conflists[1:] {
+		h.Logf("ADD with 1,000 peers, under %s: %s ms more than %.1f ms", on.under,
+			times[i+1].against(times[0], difference), times[0].percentile(50))
+	}
 }
