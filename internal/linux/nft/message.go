@@ -25,7 +25,8 @@ func commit(c *netlink.Conn, condition []byte, changes []netlink.Message) error 
 	// A transaction is one datagram, and the kernel answers all of it at once.
 	err := errors.Join(c.SetWriteBuffer(32<<20), c.SetReadBuffer(8<<20))
 	if err == nil {
-		_, err = c.SendMessages(slices.Concat(bound(unix.NFNL_MSG_BATCH_BEGIN, condition), changes, bound(unix.NFNL_MSG_BATCH_END, nil)))
+		begin, end := bound(unix.NFNL_MSG_BATCH_BEGIN, condition), bound(unix.NFNL_MSG_BATCH_END, nil)
+		_, err = c.SendMessages(slices.Concat(begin, changes, end))
 	}
 	if err == nil {
 		_, err = c.Receive()

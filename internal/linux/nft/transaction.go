@@ -86,7 +86,8 @@ func (tx *transaction) clear(d Drift) {
 		// Another process may have made the table since, and its rules are not to stand twice.
 		tx.queue(unix.NFT_MSG_NEWTABLE).queue(unix.NFT_MSG_DELRULE)
 	case d.old == nil:
-		tx.queue(unix.NFT_MSG_NEWTABLE).queue(unix.NFT_MSG_DELTABLE).queue(unix.NFT_MSG_NEWTABLE) // the first keeps the second from failing
+		// The first keeps the second from failing.
+		tx.queue(unix.NFT_MSG_NEWTABLE).queue(unix.NFT_MSG_DELTABLE).queue(unix.NFT_MSG_NEWTABLE)
 	default:
 		tx.queue(unix.NFT_MSG_DELRULE)
 		for _, set := range d.old.Sets {

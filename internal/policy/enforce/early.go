@@ -18,7 +18,7 @@ import (
 // ReadAhead reads the peers.
 func (s Step) ReadAhead(cfg *config.Config) step.Step {
 	if cfg.Policy != nil {
-		debug.SetGCPercent(200) // they are all kept, so the collection that a thousand would bring on frees nothing
+		debug.SetGCPercent(200) // a thousand peers would bring on a collection, which would free next to nothing
 		s.ahead = make(chan savedView, 1)
 		go func() { s.ahead <- readView(record.Store(cfg.StateDir)) }()
 	}
