@@ -58,15 +58,14 @@ func Saved(stateDir string) time.Time {
 
 // Load returns the view that the agent last saved, or nil if there is none.
 func Load(stateDir string) (*View, error) {
-	content, err := os.Open(file(stateDir))
+	content, err := os.ReadFile(file(stateDir))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	} else if err != nil {
 		return nil, err
 	}
-	defer content.Close()
 	var s stored
-	decoder := gob.NewDecoder(content)
+	decoder := gob.NewDecoder(bytes.NewReader(content))
 	for err = decoder.Decode(&s); err == nil && s.More; {
 		var part stored
 		err = decoder.Decode(&part)

@@ -178,6 +178,13 @@ func TestADamagedFileSaysWhatToDo(t *testing.T) {
 	equal(t, fmt.Sprint(err), strings.Contains(fmt.Sprint(err), "restart cnimux-agent"), true)
 }
 
+func TestAFileThatCannotBeReadIsNotCalledDamaged(t *testing.T) {
+	dir := t.TempDir()
+	must(t, os.MkdirAll(file(dir), 0o700))
+	_, err := Load(dir)
+	equal(t, fmt.Sprint(err), strings.Contains(fmt.Sprint(err), "is a directory"), true)
+}
+
 func TestALargeEndpointLosesAnythingButLabels(t *testing.T) {
 	e := sample()
 	e.Services = slices.Repeat([]string{"service"}, 5000)
