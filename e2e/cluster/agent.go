@@ -5,6 +5,7 @@ import (
 	"io"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/cnimux/cnimux/e2e/rig"
 )
@@ -32,6 +33,17 @@ func NewSite(h *rig.Host, options Options, nodes int) *Site {
 	s.PluginEnv = append(slices.Clip(TLSEnv), "NOMAD_TOKEN="+s.TokenOf("cnimux-node").SecretID)
 	s.Nodes = s.AddNodes(nodes)
 	return s
+}
+
+// StartPlainClient starts a second client beside one that has mTLS. It returns what takes the place of PluginEnv
+// for plugins that are to ask this one, under ACLs alone.
+func (s *Site) StartPlainClient(prefix []string, address string) (env []string, stop func()) {
+	s.host.Helper()
+	second := s.StartClient(ClientOptions{
+		Name: "second", Prefix: prefix, Interface: Uplink, Address: address, PlainHTTP: true, Config: "ports { http = 4656 }",
+	})
+	env = []string{"NOMAD_ADDR=http://127.0.0.1:4656", "NOMAD_TOKEN=" + s.TokenOf("cnimux-node").SecretID}
+	return env, func() { second.Process.Stop(syscall.SIGTERM) }
 }
 
 // TryCtl runs cnimuxctl with the policy cnimux-admin, on a machine that is no node.

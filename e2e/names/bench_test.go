@@ -103,11 +103,8 @@ func ms(d time.Duration) float64 { return d.Seconds() * 1000 }
 
 // measureADD asks the node's client over mTLS, and a second one beside it that has only ACLs.
 func (b *bench) measureADD(alloc *cluster.Alloc) {
-	second := b.StartClient(cluster.ClientOptions{
-		Name: "second", Interface: cluster.Uplink, Address: cluster.ServerAddress, PlainHTTP: true, Config: "ports { http = 4656 }",
-	})
-	defer second.Process.Stop(syscall.SIGTERM)
-	withoutTLS := []string{"NOMAD_ADDR=http://127.0.0.1:4656", "NOMAD_TOKEN=" + b.TokenOf("cnimux-node").SecretID}
+	withoutTLS, stop := b.StartPlainClient(nil, cluster.ServerAddress)
+	defer stop()
 	contenders := []struct {
 		name, keys string
 		env        []string

@@ -9,7 +9,6 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -130,16 +129,14 @@ func holdsPeers(sandbox *rig.Namespace, count int) error {
 // With policy on it asks the node's client over mTLS, or a second one beside it that has only ACLs.
 func timeADD(h *rig.Host, s *cluster.Site, identity *cluster.Alloc) {
 	n := s.Nodes[0]
-	second := s.StartClient(cluster.ClientOptions{
-		Name: "second", Prefix: n.Prefix, Interface: cluster.Uplink, Address: n.Address, PlainHTTP: true, Config: "ports { http = 4656 }",
-	})
-	defer second.Process.Stop(syscall.SIGTERM)
+	withoutTLS, stop := s.StartPlainClient(n.Prefix, n.Address)
+	defer stop()
 	conflists := []struct {
 		name, keys, under string
 		env               []string
 	}{
 		{"off", "", "", s.PluginEnv},
-		{"on", `"policy": {},`, "ACLs", []string{"NOMAD_ADDR=http://127.0.0.1:4656", "NOMAD_TOKEN=" + s.TokenOf("cnimux-node").SecretID}},
+		{"on", `"policy": {},`, "ACLs", withoutTLS},
 		{"on", `"policy": {},`, "ACLs and mTLS", s.PluginEnv},
 	}
 	call := func(verb string, i int) (milliseconds float64) {
