@@ -37,7 +37,7 @@ type PerNetwork interface {
 
 // Reader is a step that reads a large file in ADD, and can do so while Nomad is asked about the job.
 type Reader interface {
-	// ReadAhead changes nothing, and returns at once. The step that it returns serves this ADD in the receiver's place.
+	// ReadAhead writes nothing, and returns at once. The step that it returns serves this ADD in the receiver's place.
 	ReadAhead(*config.Config) Step
 }
 

@@ -15,7 +15,7 @@ import (
 	"github.com/cnimux/cnimux/pkg/config"
 )
 
-// ReadAhead reads the peers.
+// ReadAhead reads the peers, and has the whole process collect garbage less often.
 func (s Step) ReadAhead(cfg *config.Config) step.Step {
 	if cfg.Policy != nil {
 		debug.SetGCPercent(200) // a thousand peers would bring on a collection, which would free next to nothing
